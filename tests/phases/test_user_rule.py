@@ -8,7 +8,7 @@ import pytest
 from lab import ROOT
 from ml_dtypes import bfloat16
 from safetensors.numpy import load_file
-from test_cuda import PATHS
+from scenarios import PATHS
 
 from platoon_like import Error
 

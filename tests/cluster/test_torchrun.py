@@ -114,7 +114,7 @@ def test_machines_of_different_sizes_make_one_run(lab, job):
 @pytest.mark.parametrize(("workers", "size"), [([2, 1], 43), ([1, 1, 1], 37)])
 def test_allreduce_equals_one_process_with_the_whole_batch(lab, job, workers, size):
     script = f"""
-        sys.path.append({str(Path(__file__).parent)!r})
+        sys.path.append({str(Path(__file__).parents[1] / "support")!r})
         from reference import BATCH, EPOCHS, OPTIMIZERS, Net, clipping
         worker = platoon_like.Worker()
         optimizer = OPTIMIZERS["adam"](model := Net())

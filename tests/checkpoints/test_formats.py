@@ -10,7 +10,7 @@ import pytest
 
 from platoon_like.cli.report.command import report
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 
 @pytest.fixture

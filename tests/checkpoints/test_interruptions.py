@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from lab import until
-from test_resume import TRAIN, checkpoints, epochs_ahead, manifest, seen
+from resuming import TRAIN, checkpoints, epochs_ahead, manifest, seen
 
 
 @pytest.mark.slow

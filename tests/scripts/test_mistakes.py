@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_pytorch_models import sgd, small
+from models import sgd, small
 from torch import nn
 
 from platoon_like import Error

@@ -12,8 +12,8 @@ import time
 import pytest
 import torch
 from lab import TIMEOUT, until
+from models import ALPHA, FLAGS, MODELS, assert_same, by_hand, plain_loop, sgd
 from safetensors.torch import load_file
-from test_pytorch_models import ALPHA, FLAGS, MODELS, assert_same, by_hand, plain_loop, sgd
 from torch import nn
 
 from platoon_like import Error

@@ -155,3 +155,17 @@ def pytorch_repeats_across_a_resume(lab, device):
     shutil.rmtree(lab.dir)
     assert center_after(300) != expected
     assert center_after(700, "--resume") == expected
+
+
+FORBID_PINNING = """
+    import cupy
+    def refuse(*_): raise cupy.cuda.runtime.CUDARuntimeError(1)
+    cupy.cuda.runtime.hostRegister = refuse
+"""
+# Where the weights are, and where the center is.
+PATHS = {
+    "ipc": (ON_GPU, "cuda:0"),
+    "pinned": (ON_GPU, "host"),
+    "staged-to-gpu": (ON_GPU + FORBID_PINNING, "host"),
+    "staged-to-host": (ON_HOST, "cuda:0"),
+}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from platoon_like import Client
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 TIMEOUT = 120
 
 PRELUDE = '''

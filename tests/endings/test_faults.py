@@ -317,6 +317,6 @@ def test_the_slurm_template_resumes_and_requeues(lab):
         (lab.folder / name).write_text(f'#!/bin/sh\necho {name} "$@"\n{body}\n')
         (lab.folder / name).chmod(0o755)
     env = {"PATH": f"{lab.folder}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
-    template = Path(__file__).parent.parent / "scripts" / "slurm.sbatch"
+    template = Path(__file__).parents[2] / "scripts" / "slurm.sbatch"
     said = subprocess.run(["bash", template], env=env, capture_output=True, text=True).stdout
     assert "--run-dir runs/7 --resume" in said and "scontrol requeue 7" in said

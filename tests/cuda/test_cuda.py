@@ -6,22 +6,9 @@ from collections import defaultdict
 import pytest
 import scenarios
 from safetensors.numpy import load_file
-from scenarios import ON_GPU, ON_HOST
+from scenarios import ON_GPU, ON_HOST, PATHS
 
 from platoon_like.center import native
-
-FORBID_PINNING = """
-    import cupy
-    def refuse(*_): raise cupy.cuda.runtime.CUDARuntimeError(1)
-    cupy.cuda.runtime.hostRegister = refuse
-"""
-# Where the weights are, and where the center is.
-PATHS = {
-    "ipc": (ON_GPU, "cuda:0"),
-    "pinned": (ON_GPU, "host"),
-    "staged-to-gpu": (ON_GPU + FORBID_PINNING, "host"),
-    "staged-to-host": (ON_HOST, "cuda:0"),
-}
 
 
 def spread_over_gpus(lab, workers, center):
