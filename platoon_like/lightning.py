@@ -14,8 +14,8 @@ from lightning.pytorch.utilities.data import sized_len
 from platoon_like.errors import UsageError
 from platoon_like.worker.adapters import frameworks
 from platoon_like.worker.api import Worker
-from platoon_like.worker.hosting.host import Host
 from platoon_like.worker.schedules import ByCount, Schedule
+from platoon_like.worker.trainers.run import TrainerRun
 
 __all__ = ["ElasticStrategy"]
 
@@ -61,7 +61,7 @@ class ElasticStrategy(SingleDeviceStrategy):
         if (trainer := self.lightning_module.trainer).state.fn == "fit":
             self._fitting.install(trainer)
         if self.world_size > 1:  # prepare_data() comes next, where the local rank is 0
-            first = self._preparing.enter_context(self._fitting.host.preparing_data())
+            first = self._preparing.enter_context(self._fitting.run.preparing_data())
             self.local_rank = 0 if first else 1
 
     def barrier(self, *_: Any, **__: Any) -> None:
@@ -74,7 +74,7 @@ class ElasticStrategy(SingleDeviceStrategy):
         return self._fitting.deal(dataloader) if trainer.training else dataloader
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self._fitting.host.hold_center()
+        self._fitting.run.hold_center()
         return dict(super().lightning_module_state_dict())
 
 
@@ -83,7 +83,7 @@ class _Fitting(callbacks.Callback):
 
     def __init__(self, strategy: ElasticStrategy) -> None:
         self._strategy, self._monitors = strategy, list[Any]()
-        self.host = Host(strategy.worker, self._progress)
+        self.run = TrainerRun(strategy.worker, self._progress)
         self._dealt = False
         self._validated = 0  # intervals, in this epoch
         self._validated_last = False
@@ -93,7 +93,7 @@ class _Fitting(callbacks.Callback):
         self._trainer, self._loop = trainer, trainer.fit_loop.epoch_loop
         self._monitors = [c for c in trainer.callbacks if isinstance(c, MONITORS)]
         watching = [c for c in reversed(self._monitors) if getattr(c, "monitor", None)]
-        self.host.configure(
+        self.run.configure(
             metric=watching[0].monitor if watching else "val_loss",
             goal=watching[0].mode if watching else "min",
             seed=int(os.environ.get("PL_GLOBAL_SEED", 0)),
@@ -101,31 +101,31 @@ class _Fitting(callbacks.Callback):
         )
         trainer.callbacks.insert(0, self)
         trainer._checkpoint_connector.resume_start = self._load_nothing
-        if not self.host.leads:
+        if not self.run.leads:
             trainer.num_sanity_val_steps = 0
 
     def deal(self, dataloader: Any) -> Any:
         if self._dealt:
             raise UsageError("a run takes one training DataLoader; join the datasets into one")
         self._dealt, as_ddp = True, self._trainer._accelerator_connector.use_distributed_sampler
-        feed = self.host.make_feed(dataloader, always_shuffle=as_ddp and self.host.size > 1)
+        feed = self.run.make_feed(dataloader, always_shuffle=as_ddp and self.run.size > 1)
         if sized_len(feed) is None:
             raise UsageError("under Lightning, an iterable training set needs a __len__")
         return feed
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        host, loop = self.host, self._loop
-        self._per_epoch = math.ceil(len(host.feed) / trainer.accumulate_grad_batches)
+        run, loop = self.run, self._loop
+        self._per_epoch = math.ceil(len(run.feed) / trainer.accumulate_grad_batches)
         epochs, steps = (n if n > 0 else None for n in (trainer.max_epochs, trainer.max_steps))
-        host.plan(self._per_epoch, epochs, steps)
+        run.plan(self._per_epoch, epochs, steps)
         del trainer._checkpoint_connector.resume_start
         trainer._signal_connector.teardown()  # on a signal, the run writes its own checkpoint
-        if not host.leads:
+        if not run.leads:
             trainer.callbacks = [c for c in trainer.callbacks if c not in self._monitors]
         configs = trainer.lr_scheduler_configs
         schedules = list(map(self._schedule, configs)) if module.automatic_optimization else []
-        host.attach(module, list(trainer.optimizers), schedules, self._objects(module))
-        if host.leads:
+        run.attach(module, list(trainer.optimizers), schedules, self._objects(module))
+        if run.leads:
             self._recall()
         # Lightning decides these by this worker's count of batches, and has no hooks for them.
         self._due_by_lightning = loop._should_check_val_fx
@@ -138,10 +138,10 @@ class _Fitting(callbacks.Callback):
             trainer.__class__ = type(type(trainer).__name__, (type(trainer),), members)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        self._show_step(self.host.global_step)
+        self._show_step(self.run.global_step)
         self._end_if_over()
-        feed, count = self.host.feed, trainer.fit_loop.epoch_progress.current
-        epoch = max(self.host.global_step - 1, 0) // self._per_epoch if feed.over else feed.epoch
+        feed, count = self.run.feed, trainer.fit_loop.epoch_progress.current
+        epoch = max(self.run.global_step - 1, 0) // self._per_epoch if feed.over else feed.epoch
         count.ready, count.started, count.processed, count.completed = (
             epoch + 1,
             epoch,
@@ -152,51 +152,49 @@ class _Fitting(callbacks.Callback):
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
         trainer.fit_loop._data_fetcher.done = False  # a fast worker gets more than its share
         completes_a_step = self._loop._accumulated_batches_reached()
-        self._loop.batch_progress.is_last_batch = not (
-            completes_a_step or self.host.feed.has_more()
-        )
+        self._loop.batch_progress.is_last_batch = not (completes_a_step or self.run.feed.has_more())
         self._step_before = trainer.global_step
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         still_scaled = scaler and getattr(optimizer, "_step_supports_amp_scaling", False)
         if module.automatic_optimization and not still_scaled:
-            self.host.average_gradients()  # before Lightning clips them
+            self.run.average_gradients()  # before Lightning clips them
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        host = self.host
+        run = self.run
         if trainer.global_step != self._step_before:
             saves = [getattr(monitor, "_every_n_train_steps", 0) for monitor in self._monitors]
             loss = outputs.get("loss") if isinstance(outputs, dict) else None
             metrics = {} if loss is None else {"loss": loss * trainer.accumulate_grad_batches}
-            host.step([saves, [trainer.log_every_n_steps]], **metrics)
-            self._show_step(host.global_step)
+            run.step([saves, [trainer.log_every_n_steps]], **metrics)
+            self._show_step(run.global_step)
             self._loop._batches_that_stepped -= 1  # Lightning counts this one afterwards
-        elif not host.feed.has_more():  # the epoch's last batch was passed over
-            host.advance()
-        self._loop.batch_progress.is_last_batch = host.feed.epoch_ended
+        elif not run.feed.has_more():  # the epoch's last batch was passed over
+            run.advance()
+        self._loop.batch_progress.is_last_batch = run.feed.epoch_ended
         self._end_if_over()
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
-        self.host.hold_center(to_score=True)
+        self.run.hold_center(to_score=True)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
-        self._validated_last = not trainer.sanity_checking and self.host.feed.over
-        self.host.score({k: v for k, v in trainer.callback_metrics.items() if v.numel() == 1})
+        self._validated_last = not trainer.sanity_checking and self.run.feed.over
+        self.run.score({k: v for k, v in trainer.callback_metrics.items() if v.numel() == 1})
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._validated = self._validated if trainer.check_val_every_n_epoch is None else 0
-        if self.host.feed.over and self._should_validate(None):  # it came back to find no batch
+        if self.run.feed.over and self._should_validate(None):  # it came back to find no batch
             trainer.validating = True
             self._loop.val_loop.run()
             trainer.training = True
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        led = self.host.leads
-        self.host.finish()
+        led = self.run.leads
+        self.run.finish()
         trainer.callbacks.remove(self)
         trainer.__class__ = self._trainer_class
-        if not self.host.leads:
+        if not self.run.leads:
             trainer.callbacks.append(self)
             return
         if not led:
@@ -207,11 +205,11 @@ class _Fitting(callbacks.Callback):
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         trainer.callbacks = []  # which would take the exit for a failure
-        self.host.exit_unless_lead()
+        self.run.exit_unless_lead()
 
     def _load_nothing(self, path: Any = None, *_: Any, **__: Any) -> None:
         """A script that looks for its own checkpoints finds this run's when it comes back."""
-        if path and not self.host.returning:
+        if path and not self.run.returning:
             raise UsageError(
                 "fit(ckpt_path=...) cannot restore the workers; continue a run with "
                 "`platoon-like run --resume`, or start from the weights with load_from_checkpoint()"
@@ -219,7 +217,7 @@ class _Fitting(callbacks.Callback):
 
     def _is_last_batch(self, trainer: Any) -> bool:
         """A script that optimizes by hand would step its scheduler on it, and so never."""
-        if self.host.feed.in_step:
+        if self.run.feed.in_step:
             raise UsageError(
                 "trainer.is_last_batch is not known during a step, since batches go to whichever "
                 "worker is ready; use on_train_epoch_end"
@@ -227,12 +225,12 @@ class _Fitting(callbacks.Callback):
         return bool(self._loop.batch_progress.is_last_batch)
 
     def _should_validate(self, fetcher: Any) -> bool:
-        trainer, host = self._trainer, self.host
+        trainer, run = self._trainer, self.run
         if trainer.should_stop and trainer.fit_loop._can_stop_early:  # as at max_time
-            host.stop()
-        if not (host.leads and trainer.enable_validation) or host.feed.in_step:
+            run.stop()
+        if not (run.leads and trainer.enable_validation) or run.feed.in_step:
             return False
-        if host.feed.over:
+        if run.feed.over:
             return not self._validated_last
         if trainer.val_check_batch is None:  # by the clock
             return bool(self._due_by_lightning(fetcher))
@@ -241,7 +239,7 @@ class _Fitting(callbacks.Callback):
 
     def _intervals(self) -> int:
         """How many of val_check_interval DDP would have been through."""
-        trainer, feed = self._trainer, self.host.feed
+        trainer, feed = self._trainer, self.run.feed
         steps, whole = feed.step, len(feed)
         if trainer.check_val_every_n_epoch is None:
             epochs, steps = divmod(steps, self._per_epoch)
@@ -260,15 +258,15 @@ class _Fitting(callbacks.Callback):
         by_hand.total.completed = step * len(self._trainer.optimizers)
 
     def _end_if_over(self) -> None:
-        if self.host.feed.over:
+        if self.run.feed.over:
             self._trainer.should_stop = True
             self._trainer.fit_loop.min_epochs = self._loop.min_steps = 0
 
     def _schedule(self, config: Any) -> Schedule:
-        feed, module = self.host.feed, self._trainer.lightning_module
+        feed, module = self.run.feed, self._trainer.lightning_module
         step = functools.partial(module.lr_scheduler_step, config.scheduler)
         if config.reduce_on_plateau:
-            return self.host.by_metric(config.scheduler, config.monitor, step)
+            return self.run.by_metric(config.scheduler, config.monitor, step)
 
         def count() -> int:
             passed = feed.step if config.interval == "step" else feed.epoch
@@ -290,7 +288,7 @@ class _Fitting(callbacks.Callback):
         return {monitor.state_key: monitor.state_dict() for monitor in self._monitors}
 
     def _recall(self) -> None:
-        progress = self.host.recall() or {}
+        progress = self.run.recall() or {}
         for monitor in self._monitors:
             if state := progress.get(monitor.state_key):
                 if "dirpath" in state:  # a new process has a logger with a new version

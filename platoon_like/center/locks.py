@@ -50,8 +50,8 @@ class Locks(ctypes.Structure):
         self.gate.passes = self.gate.summing = 0
 
 
-class Turns(ctypes.Structure):
-    """A count in shared memory, by which processes take turns."""
+class Counter(ctypes.Structure):
+    """A number in shared memory that processes can wait for."""
 
     _fields_ = (("_gate", native.Gate),)
 
@@ -59,10 +59,10 @@ class Turns(ctypes.Structure):
     def current(self) -> int:
         return int(self._gate.turn)
 
-    def end(self, turn: int) -> None:
+    def advance(self, current: int) -> None:
         """Move on to the next, unless another process has already."""
-        native.pass_turn(ctypes.addressof(self), turn % 2**32)
+        native.pass_turn(ctypes.addressof(self), current % 2**32)
 
-    def wait_for(self, turn: int) -> bool:
+    def wait_for(self, value: int) -> bool:
         """False after a tenth of a second."""
-        return bool(native.wait_for_turn(ctypes.addressof(self), turn % 2**32))
+        return bool(native.wait_for_turn(ctypes.addressof(self), value % 2**32))

@@ -17,7 +17,7 @@ keys = msgspec.json.decode(sys.argv[4], type=Keys) if sys.argv[4:] else Keys([],
 try:
     status = serve(run, mode, commands={}, keys=keys, parent=parent)
 finally:
-    if mode is Mode.PRIVATE:
+    if mode is Mode.LONE:
         shutil.rmtree(run.path, ignore_errors=True)
 sys.stderr.flush()
 os._exit(status)  # a thread that still waits for another machine would crash Python's own exit

@@ -13,7 +13,7 @@ from platoon_like.config.schema import Config
 from platoon_like.controller import resume
 from platoon_like.controller.center import CenterOwner
 from platoon_like.controller.data import DataTracker
-from platoon_like.controller.members.roster import Member, Phase, Roster
+from platoon_like.controller.members.roster import Member, Roster, Status
 from platoon_like.errors import Error
 from platoon_like.ipc import messages
 from platoon_like.ipc.block import Block
@@ -118,14 +118,14 @@ class Checkpointer:
         if running and time.monotonic() > self._due and self.settled:
             self.request()
         if self._wanted and self._center.filled:
-            if self._in_rounds() and self._roster.trainers():
+            if self._in_rounds() and self._roster.training():
                 self._await_round(self._wanted, validating)
             else:
                 self.begin()
         if job := self._job:
-            job.awaited = [member for member in job.awaited if member.phase < Phase.IDLE]
+            job.awaited = [member for member in job.awaited if member.status < Status.IDLE]
             for member in job.awaited:
-                if member.phase is Phase.WAITING:
+                if member.status is Status.WAITING:
                     member.answer(None)  # it takes no step at which it would notice
             if not job.written and (not job.awaited or time.monotonic() > job.deadline):
                 self._start_writing(job)
@@ -151,7 +151,7 @@ class Checkpointer:
             job.position = self._committed
         else:
             job.position = self._data.position()
-            job.awaited = self._roster.trainers() + self._roster.at(Phase.WAITING)
+            job.awaited = self._roster.training() + self._roster.at(Status.WAITING)
         job.deadline = math.inf if self._in_rounds() else self._deadline()
         self._block.checkpoint += 1
         self._block.notify()

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from platoon_like.config.schema import NEVER
-from platoon_like.controller.members.roster import Member, Phase, Roster
+from platoon_like.controller.members.roster import Member, Roster, Status
 from platoon_like.errors import Error
 from platoon_like.ipc import messages
 from platoon_like.ipc.block import Block, Span
@@ -62,7 +62,7 @@ class DataTracker:
         slot.trained, slot.iterating_until, slot.loop_ended = slot.taken, 0, 0
         slot.awaits_peers = slot.epoch_begun = 0
         slot.mark_synced()
-        if self._block.lockstep and len(self._roster.trainers()) > 1:
+        if self._block.lockstep and len(self._roster.training()) > 1:
             steps = 0  # the others have taken them too
         return steps, len(spans)
 
@@ -77,15 +77,15 @@ class DataTracker:
         return span
 
     def wait(self, member: Member, data_ends: int, caller: Caller) -> None:
-        self._roster.move(member, Phase.WAITING, caller)
+        self._roster.move(member, Status.WAITING, caller)
         self._data_ends[member] = data_ends
 
     def wake(self, member: Member, proceed: messages.Proceed) -> None:
         """Let a worker that waits go on, if batches have come back or none can any more."""
         batches = self._block.owed_from < self._data_ends[member] and not proceed.stop
-        if batches or proceed.stop or not any(map(self._may_give_back, self._roster.trainers())):
+        if batches or proceed.stop or not any(map(self._may_give_back, self._roster.training())):
             member.answer(replace(proceed, batches=batches))
-            self._roster.move(member, Phase.TRAINING)
+            self._roster.move(member, Status.TRAINING)
 
     def require_all_trained(self, epochs_promised: bool) -> list[str]:
         """For a run that is about to say that it has been through its data. A script may choose

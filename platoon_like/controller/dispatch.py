@@ -18,10 +18,10 @@ from platoon_like.controller.data import DataTracker
 from platoon_like.controller.defaults import ScriptDefaults
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.lockstep import Lockstep
+from platoon_like.controller.members.admission import Admission
 from platoon_like.controller.members.failures import Failures
-from platoon_like.controller.members.joining import Joining
 from platoon_like.controller.members.policy import FailurePolicy
-from platoon_like.controller.members.roster import Member, Mode, Phase, Roster
+from platoon_like.controller.members.roster import Member, Mode, Roster, Status
 from platoon_like.controller.members.watchdog import Watchdog
 from platoon_like.controller.placement import Placement
 from platoon_like.controller.reporting import advice
@@ -57,7 +57,7 @@ class Dispatcher:
         keys: Keys,
     ) -> None:
         self.config = config = run.read_config()
-        self.log = log = Log(run, private=mode is Mode.PRIVATE)
+        self.log = log = Log(run, private=mode is Mode.LONE)
         origin, self._commands, self._prompted = run.checkpoints.newest(), commands, 0.0
         self._block = block = Block.create(address.block)
         machines, earlier = run.machines(config), origin.manifest.workers if origin else []
@@ -81,7 +81,7 @@ class Dispatcher:
         self.lifecycle = lifecycle = Lifecycle(
             config, block, roster, center, data, validations, checkpointer, reporter
         )
-        self._joining = Joining(
+        self._admission = Admission(
             config, roster, center, settings, lifecycle, reporter, checkpointer.saved_state
         )
         self._defaults = ScriptDefaults(run, config, keys, origin, center, log)
@@ -100,8 +100,8 @@ class Dispatcher:
         try:
             if isinstance(request, messages.Command):
                 self._serve_user(request, caller)
-            elif isinstance(request, messages.Join):
-                caller.reply(self._joining.join(request))
+            elif isinstance(request, messages.Connect):
+                caller.reply(self._admission.connect(request))
             elif not 0 <= request.rank < len(self._roster.members):
                 raise Error(f"the run has no rank {request.rank}")
             else:
@@ -112,12 +112,12 @@ class Dispatcher:
 
     def tick(self) -> None:
         self._failures.notice_deaths()
-        if self._roster.mode is not Mode.PRIVATE:
+        if self._roster.mode is not Mode.LONE:
             self._watchdog.look(self._center.stripes)
         if time.monotonic() - self._prompted > REPORT_SECONDS:
             self._prompted = time.monotonic()
             self._block.notify()
-        self._settings.measure(summarise(m, self._block) for m in self._roster.trainers())
+        self._settings.measure(summarise(m, self._block) for m in self._roster.training())
         self._cluster.tick()
         self._advance()
         self._reporter.progress()
@@ -167,7 +167,7 @@ class Dispatcher:
     def _serve_member(self, member: Member, request: messages.FromWorker, caller: Caller) -> None:
         match request:
             case messages.Started():
-                if member.phase is Phase.STARTING:
+                if member.status is Status.STARTING:
                     member.process = request.process
             case messages.Leave():
                 self._failures.leave(member, request)
@@ -185,7 +185,7 @@ class Dispatcher:
             case (
                 messages.CheckPath() | messages.PathChecked() | messages.Attach() | messages.Ready()
             ):
-                self._joining.handle(member, request, caller)
+                self._admission.handle(member, request, caller)
             case messages.Arrive() | messages.Done():
                 self._rounds.handle(member, request, caller)
             case messages.Report():
@@ -224,7 +224,7 @@ class Dispatcher:
                 self._reporter.advise(self._settings.sync)
                 caller.reply()
             case messages.Idle():
-                self._roster.move(member, Phase.IDLE, caller)
+                self._roster.move(member, Status.IDLE, caller)
                 member.has_stepped |= member.rank == self._roster.size  # all that a validator does
 
     def _advance(self) -> None:
@@ -239,12 +239,12 @@ class Dispatcher:
             lifecycle.look_for_a_reason()
             still = rounds.members if rounds.committed else []
             center_lags = self._lockstep.under_way and not rounds.committed
-            self._validations.advance(still + ([] if center_lags else self._roster.at(Phase.IDLE)))
+            self._validations.advance(still + ([] if center_lags else self._roster.at(Status.IDLE)))
             concluded = rounds.committed and all(m.reply for m in still) and self._conclude_round()
             self._let_workers_in(concluded)
             if not checkpointer.holds_the_round:
                 rounds.open(lambda workers: self._settings.among(workers).alpha)
-            periodic = lifecycle.state == "running" and self._roster.mode is not Mode.PRIVATE
+            periodic = lifecycle.state == "running" and self._roster.mode is not Mode.LONE
             checkpointer.advance(periodic, validating=self._validations.under_way)
             self._lockstep.steer(self._next_round(), rounds.awaited)
         lifecycle.advance()
@@ -270,15 +270,15 @@ class Dispatcher:
         barred = self._rounds.under_way or self.lifecycle.interruption or not self._cluster.started
         may_enter = regrouping and not barred
         proceed = Proceed(self._settings.now(), stop, pull=True, take_over=lockstep.handed_over)
-        for member in self._roster.at(Phase.WAITING) if may_enter else []:
+        for member in self._roster.at(Status.WAITING) if may_enter else []:
             if member.reply and not self.checkpointer.awaits(member):
                 self._data.wake(member, proceed)
         # Those who have just woken know more than a checkpoint does.
-        must_wait = lockstep.active and not concluded and self._roster.trainers()
-        self._joining.advance(proceed if may_enter and not must_wait else None)
+        must_wait = lockstep.active and not concluded and self._roster.training()
+        self._admission.advance(proceed if may_enter and not must_wait else None)
         if regrouping:
             lockstep.regroup()
-        self._settings.count(len(self._roster.trainers()))
+        self._settings.count(len(self._roster.training()))
 
     def _next_round(self) -> int:
         """The examples at which workers in lockstep are needed, apart from for a validation."""

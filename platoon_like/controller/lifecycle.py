@@ -11,7 +11,7 @@ from platoon_like.config.schema import Config
 from platoon_like.controller.center import CenterOwner
 from platoon_like.controller.checkpoint import Checkpointer
 from platoon_like.controller.data import DataTracker
-from platoon_like.controller.members.roster import Mode, Phase, Roster
+from platoon_like.controller.members.roster import Mode, Roster, Status
 from platoon_like.controller.reporting.reporter import Reporter
 from platoon_like.controller.validation import Validations
 from platoon_like.errors import Error
@@ -60,7 +60,7 @@ class Lifecycle:
         self._ended_at = self._deadline = math.inf  # after the deadline, nobody is waited for
         self._finishing = self._out_of_time = False
         self._has_chosen = not roster.machines.leads
-        self._saves_center = roster.mode is not Mode.PRIVATE and roster.machines.leads
+        self._saves_center = roster.mode is not Mode.LONE and roster.machines.leads
         self.stopped_at = math.inf
         self.asked_at = -math.inf  # when the user, the clock or a signal last asked for the end
         self.state: State = "starting"
@@ -112,7 +112,7 @@ class Lifecycle:
 
     def save_and_end(self, ending: Ending) -> None:
         """With a last checkpoint, if there is anything to save."""
-        if self.state == "running" and self._roster.mode is not Mode.PRIVATE:
+        if self.state == "running" and self._roster.mode is not Mode.LONE:
             self.interruption, self.asked_at = ending, time.monotonic()
             self._block.interrupted = True
             self._block.notify()
@@ -154,7 +154,9 @@ class Lifecycle:
             if self.interruption and self._checkpointer.settled:
                 self.abort(self.interruption)
         elif self.stage is Stage.STOPPING:
-            if roster.mode is Mode.BY_HAND and not any(member.joins for member in roster.members):
+            if roster.mode is Mode.BY_HAND and not any(
+                member.connections for member in roster.members
+            ):
                 self._end("finished", self.reason, 0)
             elif roster.all_over() and self._validations.settled():
                 self._finish()
@@ -167,9 +169,9 @@ class Lifecycle:
         """Whether the controller may exit."""
         if not self.ended:
             return False
-        members = [member for member in self._roster.members if member.phase is not Phase.GONE]
+        members = [member for member in self._roster.members if member.status is not Status.GONE]
         if self.aborted and self._roster.launched:
-            members = [m for m in members if m.phase > Phase.STARTING and m.process.alive()]
+            members = [m for m in members if m.status > Status.STARTING and m.process.alive()]
         return not members or time.monotonic() > self._deadline
 
     def close(self) -> None:
@@ -197,7 +199,7 @@ class Lifecycle:
         try:
             if not self._center.filled and self.reason == "script":
                 raise Error("the script ended without calling Worker().attach()")
-            keeps_files = self._roster.mode is not Mode.PRIVATE
+            keeps_files = self._roster.mode is not Mode.LONE
             if self._center.filled and keeps_files and not self._finishing:
                 self._finishing = True
                 if self._roster.machines.leads:
@@ -216,17 +218,17 @@ class Lifecycle:
     def _release(self) -> None:
         """Answer those who wait. finish() returns True in the first worker that is alive."""
         for member in self._roster.members:
-            too_late = member.phase < Phase.TRAINING  # as a validator may be
+            too_late = member.status < Status.TRAINING  # as a validator may be
             if too_late and self._roster.launched and not self.aborted:
                 member.process.kill()
             elif member.reply and (too_late or self.aborted):
                 member.reply.refuse(Error("the run has ended"))
                 member.reply = None
-            elif member.phase is Phase.IDLE and member.reply and member.process.alive():
+            elif member.status is Status.IDLE and member.reply and member.process.alive():
                 chosen = not self._has_chosen and member.rank < self._roster.size
                 self._has_chosen |= chosen
                 member.answer(chosen)
-                self._roster.move(member, Phase.RELEASED)
+                self._roster.move(member, Status.RELEASED)
 
     def _save_center(self) -> None:
         if self._center.filled and self._saves_center:

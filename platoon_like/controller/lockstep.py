@@ -6,7 +6,7 @@ are cancelled. Their group changes only at the end of such a round.
 """
 
 from platoon_like.config.schema import Config
-from platoon_like.controller.members.roster import Member, Phase, Roster
+from platoon_like.controller.members.roster import Member, Roster, Status
 from platoon_like.ipc.block import Block
 from platoon_like.ipc.messages import HandOver
 from platoon_like.run.checkpoint import Checkpoint
@@ -55,7 +55,7 @@ class Lockstep:
         """At the end of a round: have a member write its optimizer's state, if any worker that
         waits to come in lacks that. Returns whether the round must wait for it.
         """
-        outside = self._roster.at(Phase.READY, Phase.WAITING)
+        outside = self._roster.at(Status.READY, Status.WAITING)
         behind = any(self._left_at.get(m) != self._block.examples for m in self._trains(outside))
         if not (self.under_way and behind) or self.handed_over:
             return False
@@ -72,7 +72,7 @@ class Lockstep:
         if not self.active:
             return
         block, staying = self._block, self._members()
-        self._group = group = staying + [m for m in self._roster.trainers() if m not in staying]
+        self._group = group = staying + [m for m in self._roster.training() if m not in staying]
         self._left_at = {m: at for m, at in self._left_at.items() if m.present}
         self._left_at |= dict.fromkeys(group, block.examples)
         self._donor = None
@@ -83,13 +83,13 @@ class Lockstep:
         """Say when the next round is wanted. Nobody may wait for a member that will not come."""
         if not self.active:
             return
-        at_once = self.cut_short or self._trains(self._roster.at(Phase.READY))
+        at_once = self.cut_short or self._trains(self._roster.at(Status.READY))
         self._block.round_at = 0 if at_once else min(round_at, self._config.warmup_examples)
         if someone_waits or len(self._members()) < len(self._group):
             self._block.locks.cancel_passes()
 
     def _members(self) -> list[Member]:
-        return [member for member in self._group if member.phase is Phase.TRAINING]
+        return [member for member in self._group if member.status is Status.TRAINING]
 
     def _trains(self, members: list[Member]) -> list[Member]:
         return [member for member in members if member.rank < self._roster.size]

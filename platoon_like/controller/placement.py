@@ -22,7 +22,7 @@ from platoon_like.run.log import Log
 
 class Placement:
     """Helper processes try out a GPU center while the workers start, and the first model settles
-    where the center goes. Every worker then checks its own path to that place, whenever it joins.
+    where the center goes. Every worker then checks its own path to that place, whenever it attaches.
     """
 
     def __init__(self, config: Config, log: Log, name: str, block: Block) -> None:

@@ -61,7 +61,7 @@ class Rounds:
 
     def open(self, alpha: Callable[[int], float | None]) -> None:
         """Start a round, if everyone has arrived. `alpha` takes the number of workers in it."""
-        members = self._roster.trainers()
+        members = self._roster.training()
         if self.under_way or not self._arrived.issuperset(members):
             return
         for position, member in enumerate(members):

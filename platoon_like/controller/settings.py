@@ -38,11 +38,11 @@ class LiveSettings:
             self._block.training = training
             self._block.notify()
 
-    def measure(self, trainers: Iterable[WorkerSummary]) -> None:
+    def measure(self, training: Iterable[WorkerSummary]) -> None:
         """Choose τ, if it is "auto"."""
         block = self._block
         tau = self._auto_tau.update(
-            trainers if self.sync.measures_tau and not block.lockstep else ()
+            training if self.sync.measures_tau and not block.lockstep else ()
         )
         if tau and tau != block.measured_tau:
             block.measured_tau = tau

@@ -173,8 +173,8 @@ class Validations:
 
     def advance(self, free: list[Member]) -> None:
         """Put one of those who are `free` to work, and tell the training workers what is due."""
-        trainers = self._roster.trainers()
-        if trainers and not any(m.validates for m in trainers + self._roster.validators()):
+        training = self._roster.training()
+        if training and not any(m.validates for m in training + self._roster.validators()):
             while self._askers:
                 self._askers.pop().refuse(Error(NO_FUNCTION))
         for member in free:

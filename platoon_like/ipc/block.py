@@ -6,7 +6,7 @@ from ctypes import c_char, c_double, c_int16, c_int64
 from typing import Self
 
 from platoon_like.center import native
-from platoon_like.center.locks import Locks, Turns
+from platoon_like.center.locks import Counter, Locks
 from platoon_like.config.schema import MAX_WORKERS, NEVER
 from platoon_like.ipc.notes import SharedNote
 from platoon_like.system import shared_memory
@@ -114,8 +114,8 @@ class Block(ctypes.Structure):
         ("round_workers", c_int64),  # who took part in that
         ("whole_permutation", c_int64),  # as in Position
         ("_slot_padding", c_char * 48),
-        # In lockstep on several machines. An odd turn is the controller's, to add their gradients.
-        ("summing", Turns),
+        # In lockstep on several machines. While it is odd, the controller adds their gradients.
+        ("summing", Counter),
         ("others_note", SharedNote),
         ("_note_padding", c_char * 40),
         ("group", c_int16 * MAX_WORKERS),  # the ranks in lockstep, longest-serving first

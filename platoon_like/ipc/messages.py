@@ -33,7 +33,7 @@ class Problem(msgspec.Struct, frozen=True):
         return UsageError(self.message) if usage else Error(self.message)
 
 
-class Joined(msgspec.Struct, frozen=True):
+class Connected(msgspec.Struct, frozen=True):
     rank: int
     device: str
     restarts: int
@@ -123,8 +123,8 @@ class FromWorker(Message, frozen=True):
     rank: int
 
 
-class Join(Message, frozen=True):
-    """A worker starts. Only the launcher gives ranks. → Joined"""
+class Connect(Message, frozen=True):
+    """A worker starts. Only the launcher gives ranks. → Connected"""
 
     process: Process
     rank: int | None
@@ -318,4 +318,4 @@ Data = Epoch | Digest | ClaimBatch | AwaitBatches
 Validation = OfferValidation | Validated | GetResults
 Training = Round | Data | Validation | FirstStep | Report | GetSettings | Saved
 Command = Status | Valid | Save | Stop | Set | Custom
-Request = Started | Join | Configure | Arrival | Training | Idle | Leave | Exited | Command
+Request = Started | Connect | Configure | Arrival | Training | Idle | Leave | Exited | Command

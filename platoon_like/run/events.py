@@ -26,7 +26,7 @@ class Start(Event):
     examples: int
 
 
-class Join(Event):
+class Connected(Event, tag="join"):
     rank: int
     pid: int
     device: str

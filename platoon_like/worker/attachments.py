@@ -1,4 +1,4 @@
-"""The arguments of `attach`, checked before the worker joins in."""
+"""The arguments of `attach`, checked before the run hears of them."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A worker's membership of a run: joining it, asking its controller, and leaving."""
+"""A worker's membership of a run: connecting to it, asking its controller, and leaving."""
 
 import contextlib
 import faulthandler
@@ -47,16 +47,21 @@ class Connection:
         self._channel = Channel(address)
         self._released, self._compared = threading.Event(), False
         try:
-            join = messages.Join(Process.current(), int(rank) if rank and named else None, device)
-            joined: messages.Joined = self._channel.ask(join, messages.Joined)
+            connect = messages.Connect(
+                Process.current(), int(rank) if rank and named else None, device
+            )
+            connected: messages.Connected = self._channel.ask(connect, messages.Connected)
             self.block = Block.attach(address.block)
         except Error:
             self._channel.close()
             if self.launched and self.run.read_summary().ended:
                 raise self._ending() from None
             raise
-        self.rank, self.device, self.restarts = joined.rank, joined.device, joined.restarts
-        self.affinity, self.returning = joined.affinity, joined.resumed or joined.restarts > 0
+        self.rank, self.device, self.restarts = connected.rank, connected.device, connected.restarts
+        self.affinity, self.returning = (
+            connected.affinity,
+            connected.resumed or connected.restarts > 0,
+        )
         self.config = self.run.read_config()
         self.size, self.slot = len(self.config.run.devices), self.block.slots[self.rank]
         self.machines = self.run.machines(self.config)
@@ -189,7 +194,7 @@ class Connection:
         run = RunDir(tempfile.mkdtemp(prefix="platoon-like-alone-"))
         run.claim(config)
         # In a session of its own, so that Ctrl-C at a debugger's prompt does not reach it.
-        command = [sys.executable, "-Pm", "platoon_like.controller", "private", str(run)]
+        command = [sys.executable, "-Pm", "platoon_like.controller", "lone", str(run)]
         self._private_controller = subprocess.Popen(
             [*command, str(os.getpid())], stdin=subprocess.DEVNULL, start_new_session=True
         )

@@ -1,4 +1,4 @@
-"""A worker's parts, put together, and their course from joining the run to leaving it."""
+"""A worker's parts, put together, and their course from connecting to the run to leaving it."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ from platoon_like.errors import Error
 from platoon_like.ipc import messages
 from platoon_like.ipc.block import Halt
 from platoon_like.ipc.messages import Problem
-from platoon_like.worker import joining
+from platoon_like.worker import attaching
 from platoon_like.worker.adapters import frameworks
 from platoon_like.worker.adapters.arrays import ArrayModel
 from platoon_like.worker.attachments import Attachments
@@ -49,7 +49,7 @@ class Participant:
         self.sampler = Sampler(connection, self.epochs)
         self.progress = Progress(connection, self.epochs)
         self.settings = LiveSettings(connection)
-        joining.apply_affinity(connection)
+        attaching.apply_affinity(connection)
         frameworks.select(connection.device)
         frameworks.seed(connection.config.run.seed)
         self._seeded_pytorch = "torch" in sys.modules
@@ -70,7 +70,7 @@ class Participant:
             )
         if not connection.private:  # a lone script draws what it would without us
             frameworks.seed(connection.seed)
-        replica, saved = joining.attach(connection, settings, given)
+        replica, saved = attaching.attach(connection, settings, given)
         checkpointer = Checkpointer(connection, replica, given.objects)
         validator = Validator(connection, epochs, replica, given.validate)
         kind = RoundExchanger if connection.config.ordered else AsynchronousExchanger

@@ -20,7 +20,7 @@ from platoon_like.center.store import Center
 from platoon_like.config import resolve
 from platoon_like.config.machines import Machines, require_same
 from platoon_like.config.schema import Sync
-from platoon_like.controller.cluster.messages import Stage, State, Turn
+from platoon_like.controller.cluster.messages import Contribution, Stage, State
 from platoon_like.controller.cluster.plan import Action, Plan
 from platoon_like.controller.lifecycle import Ending
 from platoon_like.ipc.notes import Note
@@ -31,40 +31,40 @@ from platoon_like.worker.data.orders import MachineShare, Shuffled
 NOTE = Note(weight=1, examples=1, batch=1, round_at=9, rates=[], eta=None)
 
 
-def turn(*messages, steps=0, syncs=0, note=None):
-    return Turn(list(messages), 0, steps, syncs, note)
+def said(*messages, steps=0, syncs=0, note=None):
+    return Contribution(list(messages), 0, steps, syncs, note)
 
 
 def started(workers, lockstep=False):
     plan = Plan(workers, every=4)
-    assert plan.next([turn(State(Stage.READY)), turn()]) is Action.NOTHING
-    assert plan.next([turn(), turn(State(Stage.READY))]) is Action.START
-    assert plan.next([turn(State(Stage.TRAINING, lockstep))] * 2) is Action.NOTHING
+    assert plan.next([said(State(Stage.READY)), said()]) is Action.NOTHING
+    assert plan.next([said(), said(State(Stage.READY))]) is Action.START
+    assert plan.next([said(State(Stage.TRAINING, lockstep))] * 2) is Action.NOTHING
     return plan
 
 
 def test_machines_are_joined_by_the_runs_steps_and_weigh_as_their_workers():
     plan = started([3, 1])
-    assert plan.next([turn(steps=12, syncs=3), turn(steps=3, syncs=1)]) is Action.NOTHING
-    assert plan.next([turn(steps=13, syncs=3), turn(steps=3, syncs=1)]) is Action.JOIN
+    assert plan.next([said(steps=12, syncs=3), said(steps=3, syncs=1)]) is Action.NOTHING
+    assert plan.next([said(steps=13, syncs=3), said(steps=3, syncs=1)]) is Action.JOIN
     assert plan.shares == [0.75, 0.25]
-    assert plan.next([turn(steps=90, syncs=3), turn(steps=30, syncs=1)]) is Action.NOTHING
+    assert plan.next([said(steps=90, syncs=3), said(steps=30, syncs=1)]) is Action.NOTHING
 
 
 def test_a_machine_that_is_done_weighs_nothing_once_its_work_is_in():
     plan = started([1, 1])
-    assert plan.next([turn(steps=8, syncs=1), turn(State(Stage.OVER), syncs=1)]) is Action.JOIN
+    assert plan.next([said(steps=8, syncs=1), said(State(Stage.OVER), syncs=1)]) is Action.JOIN
     assert plan.shares == [0.5, 0.5]
-    assert plan.next([turn(State(Stage.OVER), steps=9, syncs=2), turn(syncs=1)]) is Action.FINISH
+    assert plan.next([said(State(Stage.OVER), steps=9, syncs=2), said(syncs=1)]) is Action.FINISH
     assert plan.shares == [1, 0]
 
 
 def test_gradients_wait_for_every_machine_that_still_averages():
     plan = started([1, 1], lockstep=True)
-    assert plan.next([turn(note=NOTE), turn()]) is Action.NOTHING
-    assert plan.next([turn(note=NOTE), turn(note=NOTE)]) is Action.SUM_GRADIENTS
-    assert plan.next([turn(note=NOTE), turn(State(Stage.OVER, True))]) is Action.SUM_GRADIENTS
-    assert plan.next([turn(note=NOTE), turn(Ending("failed", "", 1))]) is Action.PART
+    assert plan.next([said(note=NOTE), said()]) is Action.NOTHING
+    assert plan.next([said(note=NOTE), said(note=NOTE)]) is Action.SUM_GRADIENTS
+    assert plan.next([said(note=NOTE), said(State(Stage.OVER, True))]) is Action.SUM_GRADIENTS
+    assert plan.next([said(note=NOTE), said(Ending("failed", "", 1))]) is Action.PART
 
 
 @given(workers=st.lists(st.integers(1, 4), min_size=2, max_size=4), size=st.integers(16, 99))

@@ -1,4 +1,4 @@
-"""What a failure means, and how a member may change its phase."""
+"""What a failure means, and how a member may change its status."""
 
 import pytest
 
@@ -6,12 +6,18 @@ from platoon_like import Error
 from platoon_like.config.schema import Config, Run, Validation
 from platoon_like.controller.lifecycle import Stage
 from platoon_like.controller.members.policy import Action, Failure, FailurePolicy, Kind
-from platoon_like.controller.members.roster import Mode, Phase, Roster
+from platoon_like.controller.members.roster import Mode, Roster, Status
 from platoon_like.controller.members.watchdog import blockers
 from platoon_like.ipc.messages import Problem
 
 RESTART, GO_ON, FAIL_RUN = Action
-WAY_IN = (Phase.JOINED, Phase.ATTACHING, Phase.LOADING, Phase.READY, Phase.TRAINING)
+WAY_IN = (
+    Status.CONNECTED,
+    Status.ATTACHING,
+    Status.LOADING,
+    Status.READY,
+    Status.TRAINING,
+)
 
 
 def decide(
@@ -20,7 +26,7 @@ def decide(
     rank=0,
     kind=Kind.KILLED,
     stage=Stage.TRAINING,
-    phase=Phase.TRAINING,
+    status=Status.TRAINING,
     mode=Mode.LAUNCHED,
     stepped=True,
     fatal=False,
@@ -30,9 +36,9 @@ def decide(
     config = Config(Run(devices=["cpu"] * workers, **run), validation=Validation(device="cpu"))
     roster = Roster(config, mode)
     for member in roster.members:
-        member.phase, member.has_stepped = Phase.TRAINING, stepped
+        member.status, member.has_stepped = Status.TRAINING, stepped
     roster.members[rank].done = done
-    failure = Failure(roster.members[rank], Problem("why", fatal=fatal), kind, phase)
+    failure = Failure(roster.members[rank], Problem("why", fatal=fatal), kind, status)
     return FailurePolicy(config.run, roster).decide(failure, stage)
 
 
@@ -52,7 +58,15 @@ def decide(
         ({"kind": Kind.RAISED, "stepped": False}, FAIL_RUN),
         ({"kind": Kind.RAISED, "fatal": True}, FAIL_RUN),
         # The wrong script, started by hand.
-        ({"kind": Kind.RAISED, "fatal": True, "mode": Mode.BY_HAND, "phase": Phase.JOINED}, GO_ON),
+        (
+            {
+                "kind": Kind.RAISED,
+                "fatal": True,
+                "mode": Mode.BY_HAND,
+                "status": Status.CONNECTED,
+            },
+            GO_ON,
+        ),
         # A run that is ending restarts only whom it needs.
         ({"stage": Stage.STOPPING}, GO_ON),
         ({"stage": Stage.STOPPING, "workers": 1}, RESTART),
@@ -61,8 +75,11 @@ def decide(
         ({"stage": Stage.INTERRUPTED, "workers": 1}, GO_ON),
         # The validator is never essential, and an export is.
         ({"rank": 2, "max_restarts": 0, "deterministic": True}, GO_ON),
-        ({"stage": Stage.ENDED, "rank": 2, "kind": Kind.RAISED, "phase": Phase.STARTING}, GO_ON),
-        ({"stage": Stage.ENDED, "kind": Kind.RAISED, "phase": Phase.RELEASED}, FAIL_RUN),
+        (
+            {"stage": Stage.ENDED, "rank": 2, "kind": Kind.RAISED, "status": Status.STARTING},
+            GO_ON,
+        ),
+        ({"stage": Stage.ENDED, "kind": Kind.RAISED, "status": Status.RELEASED}, FAIL_RUN),
     ],
     ids=str,
 )
@@ -74,13 +91,13 @@ def test_a_member_moves_only_as_the_table_allows():
     roster = Roster(Config(Run(devices=["cpu"])), Mode.LAUNCHED)
     (member,) = roster.members
     with pytest.raises(Error, match="worker 0 cannot go from starting to training"):
-        roster.move(member, Phase.TRAINING)
-    for phase in (*WAY_IN, Phase.WAITING, Phase.TRAINING, Phase.IDLE, Phase.GONE):
-        roster.move(member, phase)
+        roster.move(member, Status.TRAINING)
+    for status in (*WAY_IN, Status.WAITING, Status.TRAINING, Status.IDLE, Status.GONE):
+        roster.move(member, status)
     assert member.done and roster.training_over()
-    for phase in Phase:
+    for status in Status:
         with pytest.raises(Error):
-            roster.move(member, phase)
+            roster.move(member, status)
 
 
 def test_only_the_head_of_a_queue_blocks():

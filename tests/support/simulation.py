@@ -32,7 +32,7 @@ from platoon_like.ipc.block import Block, Halt
 from platoon_like.run.directory import RunDir
 from platoon_like.run.opening import opening
 from platoon_like.system import disk
-from platoon_like.worker import connection, joining, participant
+from platoon_like.worker import attaching, connection, participant
 from platoon_like.worker.adapters import frameworks
 
 EXAMPLES, BATCH, EPOCHS = 11, 2, 2
@@ -361,7 +361,7 @@ class Simulation:
         for owner, name in (
             (connection.Connection, "_watch"),
             (connection, "defer_signals"),
-            (joining, "apply_affinity"),
+            (attaching, "apply_affinity"),
             (os, "register_at_fork"),
             (disk, "flush"),
         ):

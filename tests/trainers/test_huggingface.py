@@ -8,7 +8,7 @@ import pytest
 from lab import ROOT, notes, until
 
 from platoon_like.errors import UsageError
-from platoon_like.worker.hosting.host import next_global_step
+from platoon_like.worker.trainers.run import next_global_step
 
 SETUP = """
     import copy, torch, transformers

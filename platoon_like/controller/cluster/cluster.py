@@ -13,7 +13,7 @@ from platoon_like.controller.cluster.network import Network
 from platoon_like.controller.data import DataTracker
 from platoon_like.controller.lifecycle import Ending, Lifecycle
 from platoon_like.controller.lockstep import Lockstep
-from platoon_like.controller.members.roster import Phase, Roster
+from platoon_like.controller.members.roster import Roster, Status
 from platoon_like.controller.reporting.reporter import summarise
 from platoon_like.controller.settings import LiveSettings
 from platoon_like.controller.validation import Validations
@@ -63,7 +63,7 @@ class Cluster:
 
     def own_workers(self) -> list[WorkerSummary]:
         """With their ranks on this machine."""
-        return [summarise(m, self._block) for m in self._roster.workers() if m.joins]
+        return [summarise(m, self._block) for m in self._roster.workers() if m.connections]
 
     def all_workers(self) -> list[WorkerSummary]:
         workers = {machine: report.place.workers for machine, report in self._reports.items()}
@@ -131,7 +131,7 @@ class Cluster:
         elif self._lifecycle.state == "starting":
             stage = Stage.READY
         else:
-            stage = Stage.TRAINING if roster.trainers() else Stage.PAUSED
+            stage = Stage.TRAINING if roster.training() else Stage.PAUSED
         return State(stage, self._lockstep.active)
 
     def _has_trained_on_all(self) -> bool:
@@ -148,8 +148,8 @@ class Cluster:
         roster = self._roster
         if roster.training_over() and not self.started:
             raise Error("the script ended without calling Worker().attach()")
-        returning = any(m.relaunches and m.phase < Phase.TRAINING for m in roster.workers())
-        deserted = returning and not roster.at(Phase.TRAINING, Phase.WAITING)
+        returning = any(m.relaunches and m.status < Status.TRAINING for m in roster.workers())
+        deserted = returning and not roster.at(Status.TRAINING, Status.WAITING)
         if self._lockstep.active and self._lifecycle.state == "running" and deserted:
             raise Error(
                 "no worker that averages gradients is left on this machine to hand a restarted "

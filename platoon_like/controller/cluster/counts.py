@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from platoon_like.center import native
 from platoon_like.config.machines import Machines
-from platoon_like.controller.cluster.messages import Turn
+from platoon_like.controller.cluster.messages import Contribution
 from platoon_like.ipc.block import Block
 
 
@@ -30,19 +30,19 @@ class Counts:
     def syncs(self) -> int:
         return int(sum(slot.syncs for slot in self._slots) - self._first_syncs)
 
-    def new_examples(self, turns: Sequence[Turn]) -> int:
+    def new_examples(self, talk: Sequence[Contribution]) -> int:
         """The other machines', since the last call."""
-        total = sum(turn.examples for turn in turns) - turns[self._machines.index].examples
+        total = sum(said.examples for said in talk) - talk[self._machines.index].examples
         new, self._others_examples = total - self._others_examples, total
         return new
 
-    def add_examples(self, turns: Sequence[Turn]) -> None:
-        native.add(self._block.address_of("examples"), self.new_examples(turns))
+    def add_examples(self, talk: Sequence[Contribution]) -> None:
+        native.add(self._block.address_of("examples"), self.new_examples(talk))
 
-    def add_steps(self, turns: Sequence[Turn]) -> None:
+    def add_steps(self, talk: Sequence[Contribution]) -> None:
         """The run's step is read as this machine's steps over its workers. So it is given what it
         lacks of an even share, and between two talks takes the others to be at its own pace.
         """
         machines = self._machines
-        share = sum(turn.steps for turn in turns) * machines.own // machines.size
-        self._block.earlier_steps = self._earlier_steps + share - turns[machines.index].steps
+        share = sum(said.steps for said in talk) * machines.own // machines.size
+        self._block.earlier_steps = self._earlier_steps + share - talk[machines.index].steps

@@ -67,7 +67,7 @@ class Validated(Message, frozen=True):
 AnyMessage = Model | State | Report | Stop | Set | Validated | Ending
 
 
-class Turn(msgspec.Struct, frozen=True, array_like=True):
+class Contribution(msgspec.Struct, frozen=True, array_like=True):
     """One machine's part when all talk. The counts are its own, since this attempt began."""
 
     messages: list[AnyMessage]

@@ -14,7 +14,7 @@ from platoon_like.config.machines import Machines, require_same
 from platoon_like.config.schema import Cluster
 from platoon_like.controller.center import CenterOwner
 from platoon_like.controller.cluster.counts import Counts
-from platoon_like.controller.cluster.messages import AnyMessage, Model, News, Stage, Turn
+from platoon_like.controller.cluster.messages import AnyMessage, Contribution, Model, News, Stage
 from platoon_like.controller.cluster.plan import Action, Plan
 from platoon_like.controller.lifecycle import Ending
 from platoon_like.errors import UsageError
@@ -27,7 +27,7 @@ POLL_SECONDS = 0.002
 
 
 class Network:
-    """In a talk every machine sends its turn to all. What `Plan` makes of those is done next."""
+    """In a talk every machine sends its contribution to all. `Plan` says what follows from it."""
 
     def __init__(
         self, config: Cluster, machines: Machines, block: Block, center: CenterOwner
@@ -35,7 +35,7 @@ class Network:
         self._config, self._machines, self._block, self._center = config, machines, block, center
         self._plan, self._counts = Plan(machines.workers, config.every), Counts(block, machines)
         self._models: dict[int, Model] = {}
-        self._summing_turn, self._talked_at = 1, 0  # the latter in this machine's steps
+        self._summing_at, self._talked_at = 1, 0  # the latter in this machine's steps
         self.outbox = queue.SimpleQueue[AnyMessage]()
         self.inbox = queue.SimpleQueue[News]()
         self.awaited = False  # other machines have gradients, and this one has none yet
@@ -53,15 +53,15 @@ class Network:
             self.inbox.put(News(failure=_ending(error)))
         self.parted.set()
         while True:  # workers in lockstep end their step alone, and go to a round to save
-            if self._block.summing.wait_for(self._summing_turn):
+            if self._block.summing.wait_for(self._summing_at):
                 self._answer([], replace(combine(self._notes()), round_at=0), 0)
 
     def _pause(self) -> None:
-        """A machine with nothing to do waits in the talk, and so delays nobody."""
+        """A machine with nothing to do waits in a talk, and so delays nobody."""
         states, deadline = self._plan.states, time.monotonic() + TALK_SECONDS
         own, due = states[self._machines.index], self._config.every * self._machines.own
         if own.averages:
-            self._block.summing.wait_for(self._summing_turn)
+            self._block.summing.wait_for(self._summing_at)
         elif own.stage is Stage.TRAINING or all(s.stage is not Stage.TRAINING for s in states):
             while time.monotonic() < deadline and self._counts.steps < self._talked_at + due:
                 time.sleep(POLL_SECONDS)
@@ -73,33 +73,33 @@ class Network:
         while not self.outbox.empty():
             messages.append(self.outbox.get())
         examples, self._talked_at = counts.examples + (note.batch if note else 0), counts.steps
-        own = Turn(messages, examples, self._talked_at, counts.syncs, note)
+        own = Contribution(messages, examples, self._talked_at, counts.syncs, note)
         sent = self._link.gather(msgspec.msgpack.encode(own))
-        turns = [msgspec.msgpack.decode(data, type=Turn) for data in sent]
-        news = News([(j, message) for j, turn in enumerate(turns) for message in turn.messages])
+        talk = [msgspec.msgpack.decode(data, type=Contribution) for data in sent]
+        news = News([(j, message) for j, said in enumerate(talk) for message in said.messages])
         self._models |= {j: message for j, message in news.messages if isinstance(message, Model)}
-        action, self.awaited = self._plan.next(turns), not note and any(t.note for t in turns)
+        action, self.awaited = self._plan.next(talk), not note and any(t.note for t in talk)
         # Workers in lockstep count the examples themselves, from the notes.
         if not self._block.lockstep or self._plan.states[self._machines.index].stage is Stage.OVER:
-            counts.add_examples(turns)
-            counts.add_steps(turns)
-        self._act(action, turns, notes, news)
+            counts.add_examples(talk)
+            counts.add_steps(talk)
+        self._act(action, talk, notes, news)
         if news.messages or news.joined:
             self.inbox.put(news)
         return action is not Action.PART
 
-    def _act(self, action: Action, turns: list[Turn], notes: list[Note], news: News) -> None:
-        index, everyone = self._machines.index, list(range(len(turns)))
+    def _act(self, action: Action, talk: list[Contribution], notes: list[Note], news: News) -> None:
+        index, everyone = self._machines.index, list(range(len(talk)))
         match action:
             case Action.START:
                 self._start([self._models[machine] for machine in everyone])
                 news.started, news.joined = True, everyone
             case Action.SUM_GRADIENTS:
                 self._centers.sum_gradients(any(not n.skips for n in notes), takes=bool(notes))
-                if own := turns[index].note:
-                    self._counts.add_steps(turns)
-                    self._answer([t.note for t in turns], own, self._counts.new_examples(turns))
-                    news.joined = [machine for machine in everyone if turns[machine].note]
+                if own := talk[index].note:
+                    self._counts.add_steps(talk)
+                    self._answer([t.note for t in talk], own, self._counts.new_examples(talk))
+                    news.joined = [machine for machine in everyone if talk[machine].note]
             case Action.JOIN:
                 self._centers.join(self._plan.shares[index])
                 native.add(self._block.address_of("all_syncs"), 1)  # the center has moved
@@ -126,7 +126,7 @@ class Network:
     def _notes(self) -> list[Note]:
         """Those of this machine's workers, if they wait for the others' gradients."""
         block = self._block
-        if block.summing.current != self._summing_turn % 2**32:
+        if block.summing.current != self._summing_at % 2**32:
             return []
         return [block.slots[rank].note.read() for rank in block.group[: block.group_size]]
 
@@ -137,8 +137,8 @@ class Network:
         note = combine(others or [replace(own, weight=0)])
         note = replace(note, examples=examples, rates=first.rates, eta=first.eta)
         self._block.others_note.write(note)
-        self._block.summing.end(self._summing_turn)
-        self._summing_turn += 2
+        self._block.summing.advance(self._summing_at)
+        self._summing_at += 2
 
 
 def _ending(error: Exception) -> Ending:

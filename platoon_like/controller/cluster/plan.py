@@ -1,9 +1,9 @@
-"""What the machines do next. Each works it out from the same turns, and so all agree."""
+"""What the machines do next. Each works it out from the same talk, and so all agree."""
 
 import enum
 from collections.abc import Sequence
 
-from platoon_like.controller.cluster.messages import Stage, State, Turn
+from platoon_like.controller.cluster.messages import Contribution, Stage, State
 from platoon_like.controller.lifecycle import Ending
 
 
@@ -26,43 +26,43 @@ class Plan:
         self.states = [State()] * len(workers)
         self.shares: list[float] = []  # of the machines, in the mean of a JOIN or the FINISH
 
-    def next(self, turns: Sequence[Turn]) -> Action:
-        for machine, turn in enumerate(turns):
-            for message in turn.messages:
+    def next(self, talk: Sequence[Contribution]) -> Action:
+        for machine, said in enumerate(talk):
+            for message in said.messages:
                 if isinstance(message, Ending):
                     return Action.PART
                 if isinstance(message, State):
                     self.states[machine] = message
-        states, pairs = self.states, list(zip(self.states, turns, strict=True))
+        states, pairs = self.states, list(zip(self.states, talk, strict=True))
         if not self._started:
             self._started = all(state.stage is Stage.READY for state in states)
             return Action.START if self._started else Action.NOTHING
-        if any(turn.note for turn in turns):
-            if any(state.averages and not turn.note for state, turn in pairs):
+        if any(said.note for said in talk):
+            if any(state.averages and not said.note for state, said in pairs):
                 return Action.NOTHING
-            self._missed = [not turn.note for turn in turns]
+            self._missed = [not said.note for said in talk]
             return Action.SUM_GRADIENTS
         if all(state.stage is Stage.OVER for state in states) and not self._finished:
             self._finished = True
-            self._weigh(turns)
+            self._weigh(talk)
             return Action.FINISH
         apart = all(state.stage is Stage.OVER or not state.lockstep for state in states)
-        due = sum(turn.steps for turn in turns) >= self._steps + self._every * sum(self._workers)
-        moved = [turn.syncs for turn in turns] != self._syncs
+        due = sum(said.steps for said in talk) >= self._steps + self._every * sum(self._workers)
+        moved = [said.syncs for said in talk] != self._syncs
         if apart and due and moved and not self._finished:
-            self._weigh(turns)
+            self._weigh(talk)
             return Action.JOIN
         return Action.NOTHING
 
-    def _weigh(self, turns: Sequence[Turn]) -> None:
+    def _weigh(self, talk: Sequence[Contribution]) -> None:
         """A machine that has stopped must not hold the others back."""
         weights = [
-            workers * (state.stage is Stage.TRAINING or turn.syncs != syncs)
-            for workers, state, turn, syncs in zip(
-                self._workers, self.states, turns, self._syncs, strict=True
+            workers * (state.stage is Stage.TRAINING or said.syncs != syncs)
+            for workers, state, said, syncs in zip(
+                self._workers, self.states, talk, self._syncs, strict=True
             )
         ]
         for machine, state in enumerate(self.states):
             weights[machine] *= not (state.lockstep and self._missed[machine])
         self.shares = [w / sum(weights) for w in weights] if any(weights) else [0.0] * len(weights)
-        self._steps, self._syncs = sum(t.steps for t in turns), [t.syncs for t in turns]
+        self._steps, self._syncs = sum(t.steps for t in talk), [t.syncs for t in talk]

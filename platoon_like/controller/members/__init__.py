@@ -1,1 +1,1 @@
-"""Who is in the run: how a worker joins it, and what its failure means."""
+"""Who is in the run: how a worker enters it, and what its failure means."""

@@ -3,7 +3,7 @@
 from platoon_like.controller.data import DataTracker
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.members.policy import Action, Failure, FailurePolicy, Kind
-from platoon_like.controller.members.roster import Member, Phase, Roster
+from platoon_like.controller.members.roster import Member, Roster, Status
 from platoon_like.controller.reporting.reporter import Reporter
 from platoon_like.controller.validation import Validations
 from platoon_like.ipc import messages
@@ -31,7 +31,7 @@ class Failures:
     def expect(self, member: Member, problem: Problem, kind: Kind) -> None:
         """Note why the member's process is about to end. The first cause is the one that counts."""
         first_validation = self._validations.began(member) > 0 and not self._validations.last
-        failure = Failure(member, problem, kind, member.phase, first_validation)
+        failure = Failure(member, problem, kind, member.status, first_validation)
         self.pending.setdefault(member, failure)
 
     def leave(self, member: Member, request: messages.Leave) -> None:
@@ -43,13 +43,13 @@ class Failures:
         if not self._roster.launched:
             self._settle(member)
             return
-        self._vacate(member, Phase.LEFT)
+        self._vacate(member, Status.LEFT)
         if (failure := self.pending.get(member)) and self._policy.would_recur(failure):
             self._act(failure)  # at once, before the other workers fail alike
 
     def exited(self, member: Member, request: messages.Exited) -> bool:
         """Returns whether to start the worker again."""
-        if member.phase is Phase.GONE or not self._roster.launched:
+        if member.status is Status.GONE or not self._roster.launched:
             return False
         if code := request.returncode:
             detail = f" ({request.last_words})" if code > 0 and request.last_words else ""
@@ -65,22 +65,22 @@ class Failures:
             return
         for member in self._roster.present():
             if not member.process.alive():
-                if member.phase is not Phase.RELEASED:
+                if member.status is not Status.RELEASED:
                     died = Problem(f"its process ({member.process.pid}) died")
                     self.expect(member, died, Kind.KILLED)
                 self._settle(member)
 
-    def _vacate(self, member: Member, phase: Phase) -> None:
+    def _vacate(self, member: Member, status: Status) -> None:
         if member.present:
             self._validations.abandon(member)
             losses, failure = self._data.take_back(member), self.pending.get(member)
-            if member.phase is Phase.TRAINING and member.rank < self._roster.size:
+            if member.status is Status.TRAINING and member.rank < self._roster.size:
                 self._losses[member] = losses
             self._reporter.leave(member, failure.problem if failure else None)
-        self._roster.move(member, phase)
+        self._roster.move(member, status)
 
     def _settle(self, member: Member) -> Action | None:
-        self._vacate(member, Phase.GONE)
+        self._vacate(member, Status.GONE)
         failure = self.pending.pop(member, None)
         return self._act(failure) if failure else None
 

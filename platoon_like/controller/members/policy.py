@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from platoon_like.config.schema import Run
 from platoon_like.controller.lifecycle import Stage
-from platoon_like.controller.members.roster import Member, Phase, Roster
+from platoon_like.controller.members.roster import Member, Roster, Status
 from platoon_like.ipc.messages import Problem
 
 
@@ -26,7 +26,7 @@ class Failure:
     member: Member
     problem: Problem
     kind: Kind
-    phase: Phase  # in which it struck
+    status: Status  # in which it struck
     in_first_validation: bool = False
 
 
@@ -38,7 +38,7 @@ class FailurePolicy:
         member, trains = failure.member, failure.member.rank < self._roster.size
         alone = trains and not self._others_remain(member)
         if stage is Stage.ENDED:  # code after finish(), such as an export, is part of the work
-            after_finish = trains and failure.phase >= Phase.RELEASED
+            after_finish = trains and failure.status >= Status.RELEASED
             return Action.FAIL_RUN if alone or after_finish else Action.GO_ON
         if self.would_recur(failure):
             return Action.FAIL_RUN
@@ -65,7 +65,7 @@ class FailurePolicy:
 
     def _is_stranger(self, failure: Failure) -> bool:
         """Starting the wrong script by hand must not end a run under way."""
-        return not self._roster.launched and failure.phase <= Phase.ATTACHING
+        return not self._roster.launched and failure.status <= Status.ATTACHING
 
     def _others_remain(self, member: Member) -> bool:
         """Whether another worker is at work, on its way or, under the launcher, has ended well."""

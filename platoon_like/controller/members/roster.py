@@ -17,12 +17,12 @@ from platoon_like.system.process import NO_PROCESS, Process
 class Mode(enum.Enum):
     LAUNCHED = "launched"  # by `platoon-like run`, which also reports each worker's exit
     BY_HAND = "by-hand"
-    PRIVATE = "private"  # a script run alone: nothing is kept
+    LONE = "lone"  # a script run alone: nothing is kept
 
 
-class Phase(enum.IntEnum):
+class Status(enum.IntEnum):
     STARTING = enum.auto()  # launched, and yet to create its Worker
-    JOINED = enum.auto()
+    CONNECTED = enum.auto()
     ATTACHING = enum.auto()  # waits for there to be a center
     LOADING = enum.auto()  # provides or pulls it
     READY = enum.auto()  # waits for those launched with it
@@ -36,14 +36,14 @@ class Phase(enum.IntEnum):
 
 # Besides these, a member may leave at any time. A script may call attach() again after an error.
 MOVES = {
-    Phase.STARTING: {Phase.JOINED},
-    Phase.JOINED: {Phase.ATTACHING},
-    Phase.ATTACHING: {Phase.ATTACHING, Phase.LOADING},
-    Phase.LOADING: {Phase.ATTACHING, Phase.READY},
-    Phase.READY: {Phase.ATTACHING, Phase.TRAINING},
-    Phase.TRAINING: {Phase.WAITING, Phase.IDLE},
-    Phase.WAITING: {Phase.WAITING, Phase.TRAINING, Phase.IDLE},
-    Phase.IDLE: {Phase.IDLE, Phase.RELEASED},
+    Status.STARTING: {Status.CONNECTED},
+    Status.CONNECTED: {Status.ATTACHING},
+    Status.ATTACHING: {Status.ATTACHING, Status.LOADING},
+    Status.LOADING: {Status.ATTACHING, Status.READY},
+    Status.READY: {Status.ATTACHING, Status.TRAINING},
+    Status.TRAINING: {Status.WAITING, Status.IDLE},
+    Status.WAITING: {Status.WAITING, Status.TRAINING, Status.IDLE},
+    Status.IDLE: {Status.IDLE, Status.RELEASED},
 }
 
 
@@ -53,7 +53,7 @@ class Member:
 
     rank: int
     device: str
-    phase: Phase
+    status: Status
     process: Process = NO_PROCESS
     reply: Caller | None = None  # while it waits for the controller
     validates: bool = False
@@ -65,7 +65,7 @@ class Member:
     progress: float = 0.0  # the worker knows best: the script may set the epochs
     since: float | None = None  # when it last began to train
     # These carry over to the next member of the rank.
-    joins: int = 0
+    connections: int = 0
     restarts: int = 0  # as the summary counts them, over all of a run's attempts
     relaunches: int = 0  # in this attempt
     has_stepped: bool = False
@@ -73,12 +73,12 @@ class Member:
 
     @property
     def present(self) -> bool:
-        return Phase.JOINED <= self.phase < Phase.LEFT
+        return Status.CONNECTED <= self.status < Status.LEFT
 
     @property
     def may_work(self) -> bool:
         """Whether it has work before it, or may be restarted to do that."""
-        return self.phase < Phase.IDLE or (self.phase is Phase.LEFT and not self.done)
+        return self.status < Status.IDLE or (self.status is Status.LEFT and not self.done)
 
     def answer(self, value: object = None) -> None:
         if self.reply:
@@ -108,8 +108,8 @@ class Roster:
         self.others_wait = False  # another machine does, at the run's start or at its end
         self.others_await_gradients = False
         self.others_done = not self.machines.several  # and all their work is in this center
-        phase = Phase.STARTING if self.launched else Phase.GONE
-        self.members = [Member(rank, device, phase) for rank, device in enumerate(config.devices)]
+        status = Status.STARTING if self.launched else Status.GONE
+        self.members = [Member(rank, device, status) for rank, device in enumerate(config.devices)]
         for member, saved in ((self.members[w.rank], w) for w in earlier if w.rank < self.size):
             member.restarts, member.seconds = saved.restarts, saved.seconds
 
@@ -121,7 +121,7 @@ class Roster:
         """The launcher gives ranks. Without it, a newcomer takes a vacant one."""
         if not self.launched:
             member = self.replace(self._vacancy(device))
-        elif starting := [member for member in self.at(Phase.STARTING) if member.rank == rank]:
+        elif starting := [member for member in self.at(Status.STARTING) if member.rank == rank]:
             (member,) = starting
         else:
             raise Error(
@@ -129,33 +129,37 @@ class Roster:
                 'under `if __name__ == "__main__":` if it starts processes'
             )
         member.process, member.device = process, device or member.device
-        member.restarts += member.joins > 0
-        member.joins += 1
-        self.move(member, Phase.JOINED)
+        member.restarts += member.connections > 0
+        member.connections += 1
+        self.move(member, Status.CONNECTED)
         return member
 
     def replace(self, old: Member) -> Member:
         """Expect a new process in the rank of one that is gone."""
-        new = Member(old.rank, self._config.devices[old.rank], Phase.STARTING, old.process)
-        new.joins, new.restarts, new.relaunches = old.joins, old.restarts, old.relaunches
+        new = Member(old.rank, self._config.devices[old.rank], Status.STARTING, old.process)
+        new.connections, new.restarts, new.relaunches = (
+            old.connections,
+            old.restarts,
+            old.relaunches,
+        )
         new.relaunches += self.launched
         new.has_stepped, new.seconds = old.has_stepped, old.seconds
         self.members[old.rank] = new
         return new
 
-    def move(self, member: Member, phase: Phase, reply: Caller | None = None) -> None:
-        """The only way to change a phase. `reply` is given if the member now waits."""
-        leaves = phase >= Phase.LEFT and phase > member.phase
-        if not (leaves or phase in MOVES.get(member.phase, ())):
-            was, now = member.phase.name.lower(), phase.name.lower()
+    def move(self, member: Member, status: Status, reply: Caller | None = None) -> None:
+        """The only way to change a status. `reply` is given if the member now waits."""
+        leaves = status >= Status.LEFT and status > member.status
+        if not (leaves or status in MOVES.get(member.status, ())):
+            was, now = member.status.name.lower(), status.name.lower()
             raise Error(f"{self.name(member)} cannot go from {was} to {now}")
-        member.phase, member.reply, member.seconds = phase, reply, member.seconds_so_far()
-        member.since = time.monotonic() if phase is Phase.TRAINING else None
-        member.began |= phase is Phase.TRAINING
-        member.done |= phase is (Phase.IDLE if member.rank < self.size else Phase.RELEASED)
+        member.status, member.reply, member.seconds = status, reply, member.seconds_so_far()
+        member.since = time.monotonic() if status is Status.TRAINING else None
+        member.began |= status is Status.TRAINING
+        member.done |= status is (Status.IDLE if member.rank < self.size else Status.RELEASED)
 
-    def at(self, *phases: Phase) -> list[Member]:
-        return [member for member in self.members if member.phase in phases]
+    def at(self, *statuses: Status) -> list[Member]:
+        return [member for member in self.members if member.status in statuses]
 
     def present(self) -> list[Member]:
         return [member for member in self.members if member.present]
@@ -163,25 +167,25 @@ class Roster:
     def workers(self) -> list[Member]:
         return self.members[: self.size]
 
-    def trainers(self) -> list[Member]:
-        return [member for member in self.workers() if member.phase is Phase.TRAINING]
+    def training(self) -> list[Member]:
+        return [member for member in self.workers() if member.status is Status.TRAINING]
 
     def validators(self) -> list[Member]:
         """Those who may be asked to validate: the dedicated one alone, while it is there."""
-        at_work = self.at(Phase.TRAINING, Phase.IDLE) if self.machines.leads else []
+        at_work = self.at(Status.TRAINING, Status.IDLE) if self.machines.leads else []
         able = [m for m in at_work if (m.rank == 0 if m.paced else m.validates)]
         return [member for member in able if member.rank == self.size] or able
 
     def awaited_at_start(self) -> list[Member]:
         """Those who start together with the others, and do not hold the center yet."""
-        absent = [m for m in self.members if not Phase.READY <= m.phase < Phase.LEFT]
+        absent = [m for m in self.members if not Status.READY <= m.status < Status.LEFT]
         if not self.launched:
             return [m for m in absent if m.rank < self.size and self._config.starts_together]
-        patient = self._config.run.deterministic  # else a restarted worker joins late
+        patient = self._config.run.deterministic  # else a restarted worker enters late
         return [m for m in absent if m.may_work and (patient or not m.relaunches)]
 
     def training_over(self) -> bool:
-        begun = self.launched or any(member.joins for member in self.workers())
+        begun = self.launched or any(member.connections for member in self.workers())
         return begun and not any(member.may_work for member in self.workers())
 
     def all_over(self) -> bool:
@@ -190,7 +194,7 @@ class Roster:
 
     def _vacancy(self, device: str | None) -> Member:
         """On the device that the newcomer asks for, if possible."""
-        if not (vacant := self.at(Phase.GONE)):
+        if not (vacant := self.at(Status.GONE)):
             raise Error(f"the run already has all its workers ({self.size})")
         suited = [m for m in vacant if device in (None, self._config.devices[m.rank])] or vacant
-        return min(suited, key=lambda member: (member.rank == self.size, member.joins > 0))
+        return min(suited, key=lambda member: (member.rank == self.size, member.connections > 0))

@@ -13,7 +13,7 @@ from platoon_like.config.schema import Config
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.members.failures import Failures
 from platoon_like.controller.members.policy import Kind
-from platoon_like.controller.members.roster import Member, Phase, Roster
+from platoon_like.controller.members.roster import Member, Roster, Status
 from platoon_like.controller.validation import Validations
 from platoon_like.ipc.block import Block
 from platoon_like.ipc.messages import Problem
@@ -80,7 +80,7 @@ class Watchdog:
             self._look_for_hangs()
 
     def _freeze_suspects(self, stripes: int) -> Iterator[Place]:
-        live = [member for member in self._roster.members if member.phase < Phase.LEFT]
+        live = [member for member in self._roster.members if member.status < Status.LEFT]
         stopped = [member for member in live if member.process.stopped()]
         if len(stopped) == len(live) > 1:
             return  # suspended together
@@ -103,11 +103,11 @@ class Watchdog:
         before, quiet = self._quiet.seconds, self._quiet.update(busy)
         for place in before.keys() - self._quiet.seconds.keys():
             self._learn(place[0], before[place])
-        self._was_starting = {member for member, _ in busy if member.phase < Phase.TRAINING}
+        self._was_starting = {member for member, _ in busy if member.status < Status.TRAINING}
         for member, seconds in quiet:
             if seconds > self._limit(member) / 3 and self._should_step(member):
                 self._warn(member, self._limit(member) / 3)
-            elif seconds > self._limit(member) and member.phase is Phase.STARTING:
+            elif seconds > self._limit(member) and member.status is Status.STARTING:
                 self._warn(member, self._limit(member))
         for member, seconds in self._overdue.update(p for p in busy if self._is_overdue(p[0])):
             self._end_if_hung(member, seconds, self._limit(member))
@@ -124,21 +124,21 @@ class Watchdog:
     def _owes_gradients(self, member: Member) -> bool:
         roster, slots = self._roster, self._block.slots
         in_loop = not (slots[member.rank].loop_ended or self._validations.began(member))
-        if not (self._block.lockstep and in_loop and member in roster.trainers()):
+        if not (self._block.lockstep and in_loop and member in roster.training()):
             return False
-        waiting = (m.reply or slots[m.rank].awaits_peers for m in roster.trainers())
+        waiting = (m.reply or slots[m.rank].awaits_peers for m in roster.training())
         return roster.others_await_gradients or any(waiting)
 
     def _runs_its_script(self, member: Member) -> bool:
         waits = member.reply or self._block.slots[member.rank].awaits_peers
-        return member.phase < Phase.RELEASED and not (waits or member in self._failures.pending)
+        return member.status < Status.RELEASED and not (waits or member in self._failures.pending)
 
     def _progress(self, member: Member) -> Hashable:
         slot, began = self._block.slots[member.rank], self._validations.began(member)
-        return member.phase, slot.steps, slot.syncs, slot.taken, slot.epoch, began
+        return member.status, slot.steps, slot.syncs, slot.taken, slot.epoch, began
 
     def _learn(self, member: Member, pause: float) -> None:
-        if member.phase >= Phase.LEFT or member in self._failures.pending:
+        if member.status >= Status.LEFT or member in self._failures.pending:
             return
         if member in self._was_starting:
             self._longest_start = max(self._longest_start, pause)
@@ -147,7 +147,7 @@ class Watchdog:
 
     def _limit(self, member: Member) -> float:
         """A script that has shown itself to be slow is given longer."""
-        longest = self._longest_start if member.phase < Phase.TRAINING else self._longest_pause
+        longest = self._longest_start if member.status < Status.TRAINING else self._longest_pause
         known = self._validations.last or self._validation_hung
         patience = FIRST_VALIDATION if self._validations.began(member) and not known else 1
         return max(patience * self._config.run.hang_seconds, 2 * longest)
@@ -161,10 +161,10 @@ class Watchdog:
         if validation_began:
             return self._validation_hung
         if lifecycle.state == "starting":
-            return member.phase is Phase.STARTING and self._others_wait()
-        if lifecycle.reason and member.phase is Phase.TRAINING and not slot.loop_ended:
+            return member.status is Status.STARTING and self._others_wait()
+        if lifecycle.reason and member.status is Status.TRAINING and not slot.loop_ended:
             return True
-        unfinished = member.phase < Phase.TRAINING or slot.iterating_until == math.inf
+        unfinished = member.status < Status.TRAINING or slot.iterating_until == math.inf
         return unfinished and self._others_wait()
 
     def _others_wait(self) -> bool:
@@ -173,16 +173,18 @@ class Watchdog:
             return True
         if self._lifecycle.state == "starting":
             return any(member.reply for member in self._roster.members)
-        return any(m.done or m.phase is Phase.WAITING for m in self._roster.workers())
+        return any(m.done or m.status is Status.WAITING for m in self._roster.workers())
 
     def _should_step(self, member: Member) -> bool:
-        if member.phase < Phase.TRAINING:
+        if member.status < Status.TRAINING:
             return self._others_wait() or self._is_overdue(member)
         in_loop = not (self._block.slots[member.rank].loop_ended or self._validations.began(member))
         return in_loop or self._is_overdue(member)
 
     def _warn(self, member: Member, seconds: float) -> None:
-        what = "has made no step" if member.phase >= Phase.TRAINING else "has kept the run waiting"
+        what = (
+            "has made no step" if member.status >= Status.TRAINING else "has kept the run waiting"
+        )
         self._log.warn(
             f"{self._roster.name(member)} {what} for {seconds:.3g} s; "
             "if it hangs, `platoon-like stop` shows where and ends it"

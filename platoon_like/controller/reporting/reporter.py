@@ -76,7 +76,7 @@ class Reporter:
             from platoon_like.controller.reporting.tensorboard import TensorBoard  # needs the extra
 
             self._tensorboard = TensorBoard(self._run.path / "tensorboard", summary.examples)
-        if mode is Mode.PRIVATE:
+        if mode is Mode.LONE:
             self.say("running alone, with no averaging and no files kept; see `platoon-like run`")
             return
         since = f", resumed at {summary.examples:,} examples" if resumed else ""
@@ -90,10 +90,10 @@ class Reporter:
         if mode is Mode.BY_HAND:
             self.say(f"waiting for workers; start each with {RUN}={self._run}")
 
-    def join(self, member: Member) -> None:
-        self._log.event(events.Join(member.rank, member.process.pid, member.device))
+    def connected(self, member: Member) -> None:
+        self._log.event(events.Connected(member.rank, member.process.pid, member.device))
         if self._roster.mode is Mode.BY_HAND:
-            self.say(f"{self._roster.name(member)} joined on {member.device}")
+            self.say(f"{self._roster.name(member)} connected on {member.device}")
 
     def center(self, handle: Handle, layout: Layout) -> None:
         self._log.event(events.Center(handle.location, handle.size))

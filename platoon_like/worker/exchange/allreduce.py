@@ -57,14 +57,14 @@ class Allreduce:
                 raise divergence(note.not_finite, self._slot.steps)
             note.unused = as_bytes(gradients.unused)
         self._slot.note.write(note)
-        turn = self._connection.block.summing.current
+        summing = self._connection.block.summing.current
         self._locks.count_pass()
         if not self._await(self._passes + size):
             return None
         notes = [slot.note.read() for slot in self._slots]
         self._locks.gate.summing = False
         if self._connection.machines.several:
-            notes.insert(0, self._await_other_machines(turn))
+            notes.insert(0, self._await_other_machines(summing))
         if len({other.optimizer for other in notes if not other.skips}) > 1:
             raise Error(
                 "the workers are stepping different optimizers. If a GradScaler may skip one, "
@@ -80,10 +80,10 @@ class Allreduce:
         self._slot.syncs += 1
         return notes
 
-    def _await_other_machines(self, turn: int) -> Note:
+    def _await_other_machines(self, summing: int) -> Note:
         block = self._connection.block
-        block.summing.end(turn)
-        self._wait(lambda: block.summing.wait_for(turn + 2) or None)
+        block.summing.advance(summing)
+        self._wait(lambda: block.summing.wait_for(summing + 2) or None)
         note: Note = block.others_note.read()
         return note
 

@@ -21,12 +21,12 @@ from platoon_like.worker.adapters.torch.loader import from_data_loader
 from platoon_like.worker.api import Worker
 from platoon_like.worker.attachments import Attachments
 from platoon_like.worker.checkpoint import named_objects
-from platoon_like.worker.hosting.feed import Feed
-from platoon_like.worker.hosting.pause import Pause
 from platoon_like.worker.schedules import ByMetric, Schedule
+from platoon_like.worker.trainers.feed import Feed
+from platoon_like.worker.trainers.pause import Pause
 
 
-class Host:
+class TrainerRun:
     feed: Feed
 
     def __init__(self, worker: Worker, progress: Callable[[], Mapping[str, Any]]) -> None:

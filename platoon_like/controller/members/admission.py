@@ -1,4 +1,4 @@
-"""A worker's way in: from joining, through the center, to its first step."""
+"""A worker's way in: from connecting, through the center, to its first step."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from platoon_like.config.schema import Config
 from platoon_like.controller.center import CenterOwner
 from platoon_like.controller.lifecycle import Lifecycle
-from platoon_like.controller.members.roster import Member, Mode, Phase, Roster
+from platoon_like.controller.members.roster import Member, Mode, Roster, Status
 from platoon_like.controller.reporting.reporter import Reporter
 from platoon_like.controller.settings import LiveSettings
 from platoon_like.controller.validation import require_function
@@ -16,7 +16,7 @@ from platoon_like.ipc import messages
 from platoon_like.ipc.channel import Caller
 
 
-class Joining:
+class Admission:
     def __init__(
         self,
         config: Config,
@@ -31,14 +31,14 @@ class Joining:
         self._config, self._roster, self._center, self._settings = config, roster, center, settings
         self._lifecycle, self._reporter, self._saved_state = lifecycle, reporter, saved_state
 
-    def join(self, request: messages.Join) -> messages.Joined:
+    def connect(self, request: messages.Connect) -> messages.Connected:
         roster, center = self._roster, self._center
         if self._lifecycle.ended or (roster.mode is Mode.BY_HAND and roster.training_over()):
             raise Error("the run has ended")
         member = roster.admit(request.process, request.rank, request.device)
-        self._reporter.join(member)
+        self._reporter.connected(member)
         affinity = center.placement.affinity(member.rank, member.device)
-        return messages.Joined(
+        return messages.Connected(
             member.rank, member.device, member.restarts, affinity, center.resumed
         )
 
@@ -57,9 +57,9 @@ class Joining:
                 if handle := self._center.admit(request.layout):
                     self._reporter.center(handle, request.layout)
                 member.validates, member.paced = request.validates, request.paced
-                self._roster.move(member, Phase.ATTACHING, caller)
+                self._roster.move(member, Status.ATTACHING, caller)
             case messages.Ready():
-                self._roster.move(member, Phase.READY, caller)
+                self._roster.move(member, Status.READY, caller)
                 self._center.filled = True
 
     def advance(self, proceed: messages.Proceed | None) -> None:
@@ -68,7 +68,7 @@ class Joining:
         late, stopping = lifecycle.state != "starting", lifecycle.reason is not None
         # Nobody will start a worker by hand for a run that is stopping.
         awaited = [] if late or (stopping and not roster.launched) else roster.awaited_at_start()
-        for member in roster.at(Phase.ATTACHING):
+        for member in roster.at(Status.ATTACHING):
             if self._center.filled or self._may_provide(member, awaited):
                 saved = (
                     self._saved_state(member.rank, not late) if member.rank < roster.size else None
@@ -76,16 +76,16 @@ class Joining:
                 member.answer(
                     messages.Attached(self._center.handle, not self._center.filled, saved)
                 )
-                roster.move(member, Phase.LOADING)
+                roster.move(member, Status.LOADING)
         if proceed and not awaited:
-            for member in roster.at(Phase.READY):
+            for member in roster.at(Status.READY):
                 member.answer(replace(proceed, pull=late))
-                roster.move(member, Phase.TRAINING)
-        if roster.trainers():
+                roster.move(member, Status.TRAINING)
+        if roster.training():
             lifecycle.start()
 
     def _may_provide(self, member: Member, awaited: list[Member]) -> bool:
         """The center is the weights of the first to attach or, in an ordered run, rank 0's."""
         first = self._roster.members[0]
         in_turn = member is first or not (self._config.starts_together and first in awaited)
-        return in_turn and self._roster.machines.leads and not self._roster.at(Phase.LOADING)
+        return in_turn and self._roster.machines.leads and not self._roster.at(Status.LOADING)
