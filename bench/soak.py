@@ -20,7 +20,7 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from platoon_like import Client
-from platoon_like.ipc.block import Block
+from platoon_like.ipc.block import Block, Phase
 from platoon_like.run.directory import RunDir
 from platoon_like.system.process import Process
 
@@ -119,7 +119,7 @@ def kill_workers(folder: Path, rule: str) -> None:
         block, with_lock, warming_up = Block.attach(run.address.block), 0, []
         for number in range(WORKER_KILLS):
             with_lock += kill_a_worker(run, block, bool(number % 2))
-            warming_up.append(bool(block.lockstep))
+            warming_up.append(block.phase == Phase.LOCKSTEP)
         run.client.stop()
         killed = run.finish()
     budget = {"stop__examples": killed["examples"], "user__pause": 0, "user__ballast": 1}

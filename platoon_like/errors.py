@@ -1,5 +1,7 @@
 """Errors that users read as one message, with no traceback."""
 
+USE_HOST = 'set sync.center = "host"'  # the advice for whatever is wrong with a center on a GPU
+
 
 class Error(Exception):
     """Says what happened and what to do. `exit_status` is the status that a command ends with."""

@@ -5,8 +5,7 @@ import contextlib
 import cupy
 from cupy.cuda import runtime
 
-from platoon_like.center.store import USE_HOST
-from platoon_like.errors import Error
+from platoon_like.errors import USE_HOST, Error
 from platoon_like.hardware.machine import gpu_index
 
 EXPORT_GRANULE = 2 << 20

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from platoon_like.center.layout import Layout, Tensor
 from platoon_like.center.locks import Locks
 from platoon_like.center.native import Op
-from platoon_like.center.store import USE_HOST, Center, Handle
-from platoon_like.errors import Error
+from platoon_like.center.store import Center, Handle
+from platoon_like.errors import USE_HOST, Error
 from platoon_like.system import shared_memory
 
 CHECK_BYTES = 4 << 20

@@ -13,7 +13,6 @@ from platoon_like.center.passes import IN_FLIGHT, Pass, Stripes
 from platoon_like.system import shared_memory
 
 MIB = 1 << 20
-USE_HOST = 'set sync.center = "host"'
 
 
 class Handle(msgspec.Struct, frozen=True):

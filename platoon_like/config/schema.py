@@ -104,9 +104,8 @@ class Sync(Struct, frozen=True):
         return _rule(self.rule, bool(self.warmup))
 
     @property
-    def has_lockstep(self) -> bool:
-        """Whether the workers average their gradients, at least to begin with."""
-        return self.rule == "allreduce" or bool(self.warmup)
+    def has_warmup(self) -> bool:
+        return bool(self.warmup) and self.rule != "allreduce"
 
     @property
     def measures_tau(self) -> bool:
@@ -189,7 +188,7 @@ class Config(Struct):
 
     @property
     def starts_together(self) -> bool:
-        return self.ordered or self.sync.has_lockstep
+        return self.ordered or self.sync.has_warmup
 
     @property
     def warmup_examples(self) -> int:

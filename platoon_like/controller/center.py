@@ -12,35 +12,30 @@ from platoon_like.center.native import Op
 from platoon_like.center.passes import Pass
 from platoon_like.center.rules import Rule
 from platoon_like.center.store import Center, Handle
-from platoon_like.config.schema import Config
+from platoon_like.controller.context import Context, Part
 from platoon_like.controller.placement import Placement
 from platoon_like.errors import Error, UsageError
 from platoon_like.run import best, checkpoint
 from platoon_like.run import weights as files
 from platoon_like.run.checkpoint import Checkpoint
-from platoon_like.run.directory import RunDir
 from platoon_like.run.weights import HostWeights
 
 LOCK_SECONDS = 5
 
 
-class CenterOwner:
+class CenterOwner(Part):
     """The center is made for the first worker's model, and holds weights once `filled`."""
 
     layout: Layout
     _center: Center
 
-    def __init__(
-        self, run: RunDir, config: Config, placement: Placement, origin: Checkpoint | None
-    ) -> None:
-        self._run, self._config, self.placement, self._origin = run, config, placement, origin
-        self.resumed = origin is not None
-        self._machines = run.machines(config)
-        rule, momentum = self.rule, config.sync.outer[1]
+    def __init__(self, context: Context, placement: Placement, origin: Checkpoint | None) -> None:
+        super().__init__(context)
+        self.placement, self._origin, self.resumed = placement, origin, origin is not None
+        rule, momentum = self.rule, self._config.sync.outer[1]
         self._kept = {checkpoint.CENTER: 0}  # the planes that a checkpoint holds, by file
         if momentum:
             self._kept[checkpoint.MOMENTUM] = rule.momentum_plane
-        self._freeze_seconds = config.run.freeze_seconds
         self._passing = threading.Lock()  # checkpoints and joins have threads of their own
         self._passes: dict[str, Pass] = {}  # by the device of the weights
         self._closed, self._deadline = False, math.inf
@@ -102,7 +97,8 @@ class CenterOwner:
     ) -> None:
         """Make a pass. By default it waits for as long as a frozen worker takes to be ended."""
         with self._passing:
-            self._deadline = time.monotonic() + (patience or self._freeze_seconds + LOCK_SECONDS)
+            patience = patience or self._config.run.freeze_seconds + LOCK_SECONDS
+            self._deadline = time.monotonic() + patience
             self._check()
             if not (walk := self._passes.get(device)):
                 walk = self._passes[device] = self._center.make_pass(device, self._check)
@@ -122,9 +118,7 @@ class CenterOwner:
 
     def _restore(self) -> None:
         """Fill the center from the checkpoint. Later planes start at zero unless it has them."""
-        for plane in range(
-            self.rule.momentum_plane, self._planes
-        ):  # a warm-up swaps one with its spare
+        for plane in range(self.rule.momentum_plane, self._planes):  # and its spare, if any
             self._load(checkpoint.MOMENTUM, plane)
         if self._origin:
             self._load(checkpoint.CENTER, 0)

@@ -9,20 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event, Thread
 
-from platoon_like.config.schema import Config
 from platoon_like.controller import resume
 from platoon_like.controller.center import CenterOwner
+from platoon_like.controller.context import Context, Part
 from platoon_like.controller.data import DataTracker
-from platoon_like.controller.members.roster import Member, Roster, Status
+from platoon_like.controller.members.roster import Member, Status
 from platoon_like.errors import Error
 from platoon_like.ipc import messages
-from platoon_like.ipc.block import Block
 from platoon_like.ipc.channel import Caller
 from platoon_like.ipc.messages import WorkerState
 from platoon_like.run import checkpoint, events
 from platoon_like.run import weights as files
-from platoon_like.run.checkpoint import Checkpoint, Checkpoints, Manifest, Position
-from platoon_like.run.log import Log
+from platoon_like.run.checkpoint import Checkpoint, Manifest, Position
 
 Describe = Callable[[Position, dict[int, WorkerState]], Manifest]
 
@@ -42,28 +40,21 @@ class _Job:
     written: Future[Checkpoint] | None = None
 
 
-class Checkpointer:
+class Checkpointer(Part):
     def __init__(
-        self,
-        config: Config,
-        store: Checkpoints,
-        block: Block,
-        roster: Roster,
-        center: CenterOwner,
-        data: DataTracker,
-        log: Log,
-        describe: Describe,
+        self, context: Context, center: CenterOwner, data: DataTracker, describe: Describe
     ) -> None:
-        self._config, self._store, self._block, self._roster = config, store, block, roster
-        self._center, self._data, self._log, self._describe = center, data, log, describe
+        super().__init__(context)
+        self._center, self._data, self._describe = center, data, describe
+        self._store = self._run.checkpoints
         self._inbox: dict[int, tuple[WorkerState, Path]] = {}
         self._wanted: _Job | None = None
         self._job: _Job | None = None
-        self._due = time.monotonic() + config.checkpoint.every_seconds
+        self._due = time.monotonic() + self._config.checkpoint.every_seconds
         self._steps = -1
         self._committed = data.position()  # as of the latest round
-        self.latest = store.newest()
-        store.tidy()
+        self.latest = self._store.newest()
+        self._store.tidy()
 
     @property
     def busy(self) -> bool:
@@ -108,20 +99,30 @@ class Checkpointer:
     def saved_state(self, rank: int, resuming: bool) -> messages.SavedState | None:
         return resume.inherit(self.latest, self._config, self._block, rank, resuming)
 
+    def states(self) -> list[tuple[int, WorkerState, Path]]:
+        """The workers' files that are in the inbox or the latest checkpoint, with their ranks."""
+        found = [(rank, *entry) for rank, entry in self._inbox.items()]
+        if not (latest := self.latest):
+            return found
+        if adopted := latest.manifest.adopted:
+            return [*found, (-1, adopted, latest.folder / checkpoint.OPTIMIZERS)]
+        states = latest.states.items()
+        return found + [(r, s, latest.folder / checkpoint.worker_file(r)) for r, s in states]
+
     def awaits(self, member: Member) -> bool:
         return self._job is not None and member in self._job.awaited
 
     def note_commit(self) -> None:
         self._committed = self._data.position()
 
-    def advance(self, running: bool, validating: bool = False) -> None:
-        if running and time.monotonic() > self._due and self.settled:
+    def request_if_due(self) -> None:
+        if time.monotonic() > self._due and self.settled:
             self.request()
-        if self._wanted and self._center.filled:
-            if self._in_rounds() and self._roster.training():
-                self._await_round(self._wanted, validating)
-            else:
-                self.begin()
+
+    def advance(self) -> None:
+        """While workers train, it is for the run's phase to `begin` one."""
+        if not self._roster.training():
+            self.begin()
         if job := self._job:
             job.awaited = [member for member in job.awaited if member.status < Status.IDLE]
             for member in job.awaited:
@@ -142,9 +143,9 @@ class Checkpointer:
         if not (self._job and self._job.written):
             self._store.tidy()
 
-    def begin(self) -> bool:
-        """Begin the one that is wanted, if any. An ordered run does so at the end of a round."""
-        if self._job or not (job := self._wanted):
+    def begin(self, all_are_still: bool = False) -> bool:
+        """Begin the one that is wanted, if any. Workers that are still can be waited for."""
+        if self._job or not (job := self._wanted) or not self._center.filled:
             return False
         self._job, self._wanted = job, None
         if job.between_rounds:
@@ -152,21 +153,18 @@ class Checkpointer:
         else:
             job.position = self._data.position()
             job.awaited = self._roster.training() + self._roster.at(Status.WAITING)
-        job.deadline = math.inf if self._in_rounds() else self._deadline()
+        job.deadline = math.inf if all_are_still else self._deadline()
         self._block.checkpoint += 1
         self._block.notify()
         return True
 
-    def _in_rounds(self) -> bool:
-        return self._config.ordered or bool(self._block.lockstep)
-
-    def _deadline(self) -> float:
-        return time.monotonic() + self._config.checkpoint.wait_seconds
-
-    def _await_round(self, job: _Job, validating: bool) -> None:
+    def await_round(self, validating: bool) -> None:
         """A round is τ steps away at most, so the deadline counts from the latest step."""
-        steps = sum(slot.steps for slot in self._block.slots[: self._roster.size])
-        if steps != self._steps or (validating and self._config.run.deterministic):
+        if not (job := self._wanted) or not self._roster.training():
+            return
+        if (steps := self._block.steps_taken) != self._steps or (
+            validating and self._config.run.deterministic
+        ):
             self._steps, job.deadline = steps, self._deadline()
         elif time.monotonic() > job.deadline and not self._job:
             if not self._config.run.deterministic:
@@ -176,6 +174,9 @@ class Checkpointer:
             elif job.last:  # one from between two rounds would not repeat bit for bit
                 self._wanted = None
                 self._fail(job, Error("a worker is busy, and the round cannot end"))
+
+    def _deadline(self) -> float:
+        return time.monotonic() + self._config.checkpoint.wait_seconds
 
     def _start_writing(self, job: _Job) -> None:
         assert job.position

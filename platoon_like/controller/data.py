@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from platoon_like.config.schema import NEVER
-from platoon_like.controller.members.roster import Member, Roster, Status
+from platoon_like.controller.context import Context, Part
+from platoon_like.controller.members.roster import Member, Status
 from platoon_like.errors import Error
 from platoon_like.ipc import messages
-from platoon_like.ipc.block import Block, Span
+from platoon_like.ipc.block import Span
 from platoon_like.ipc.channel import Caller
 from platoon_like.run.checkpoint import Place, Position
 from platoon_like.run.summary import WorkerSummary
@@ -18,9 +19,9 @@ from platoon_like.run.summary import WorkerSummary
 UNWINDING_SECONDS = 5  # for an exception that has ended a worker's loop to end the worker
 
 
-class DataTracker:
-    def __init__(self, block: Block, roster: Roster, deterministic: bool) -> None:
-        self._block, self._roster, self._deterministic = block, roster, deterministic
+class DataTracker(Part):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._owed: dict[Span, Member | None] = {}  # in order, each with the member that had it
         self._data_ends: dict[Member, int] = {}  # as those who wait there have it
         self.digest: int | None = None
@@ -28,8 +29,7 @@ class DataTracker:
         self.epoch_size: int | None = None  # this machine's positions
         self.epoch_examples: int | None = None  # on all machines
         self._others: dict[int, Place] = {}
-        self._earlier_examples, self._others_examples = 0, dict[int, int]()
-        block.round_workers = roster.size
+        self._others_examples: dict[int, int] = {}
 
     @property
     def epochs(self) -> int:
@@ -38,7 +38,7 @@ class DataTracker:
 
     def learn_epoch(self, positions: int, examples: int) -> None:
         if self.epoch_size not in (None, positions):
-            here = " on this machine" * self._roster.machines.several
+            here = " on this machine" * self._machines.several
             raise Error(
                 f"the run has epochs of {self.epoch_size:,} examples{here}, not {positions:,}: "
                 "every worker must bring the same training set, and other data needs a plain loader"
@@ -62,8 +62,6 @@ class DataTracker:
         slot.trained, slot.iterating_until, slot.loop_ended = slot.taken, 0, 0
         slot.awaits_peers = slot.epoch_begun = 0
         slot.mark_synced()
-        if self._block.lockstep and len(self._roster.training()) > 1:
-            steps = 0  # the others have taken them too
         return steps, len(spans)
 
     def claim(self, member: Member, before: int, batch_size: int) -> Span | None:
@@ -99,7 +97,7 @@ class DataTracker:
                 raise Error(f"nobody was left to train on {name}'s last batches; --resume does")
         for machine in self._machines_behind():
             remarks.append(f"machine {machine} left early, and nobody has trained on its share")
-        for member in self._roster.workers() if self._deterministic else []:
+        for member in self._roster.workers() if self._config.run.deterministic else []:
             name, slot = self._roster.name(member), self._block.slots[member.rank]
             if not member.done:
                 raise Error(f"{name} is gone, and nobody has trained on its share of the data")
@@ -120,13 +118,13 @@ class DataTracker:
         order = self.budget_in_steps, bool(block.whole_permutation)
         return Position(examples, self.epoch_size, cursor, owed, steps, *order, dict(self._others))
 
-    def place(self, workers: list[WorkerSummary]) -> tuple[Place, int]:
+    def place(self, workers: list[WorkerSummary], every_step: bool) -> tuple[Place, int]:
         """As far as the other machines get this one's work with their next join, and its examples
-        by then. Gradients that are averaged have reached them already.
+        by then. They may have had `every_step` already, as its gradients.
         """
         position, slots = self.position(), self._block.slots[: self._roster.size]
         examples = sum(slot.examples for slot in slots)
-        if not self._block.lockstep:
+        if not every_step:
             examples = sum(slot.synced_examples for slot in slots)
             position = functools.reduce(self.without_unsynced, self._roster.workers(), position)
         epoch, script_epoch = min((slot.resume_epoch, slot.script_epoch) for slot in slots)
@@ -148,24 +146,24 @@ class DataTracker:
         return replace(position, examples=examples, owed=owed, steps=steps)
 
     def restore(self, position: Position) -> None:
-        self._block.examples, self._block.cursor = position.examples, position.cursor
+        self._block.earlier_examples, self._block.cursor = position.examples, position.cursor
         self.epoch_size, self.budget_in_steps = position.epoch_size, position.budget_in_steps
         self._block.whole_permutation = position.whole_permutation
-        self._earlier_examples, self._others = position.examples, dict(position.others)
+        self._others = dict(position.others)
         self._owe(dict.fromkeys(position.owed))
 
     def _examples(self) -> int:
         """The run's count has other machines' examples before the center has their work."""
-        if not self._roster.machines.several:
+        if not self._machines.several:
             return int(self._block.examples)
-        own: int = sum(slot.examples for slot in self._block.slots[: self._roster.size])
-        return self._earlier_examples + own + sum(self._others_examples.values())
+        own = sum(slot.examples for slot in self._block.slots[: self._roster.size])
+        return int(self._block.earlier_examples + own + sum(self._others_examples.values()))
 
     def _steps(self) -> int:
         """This machine's share of those that the center has had."""
-        machines, block = self._roster.machines, self._block
-        if not machines.several or block.lockstep:
-            return block.all_steps(machines.own)
+        machines, block = self._machines, self._block
+        if not machines.several or block.in_rounds:
+            return block.steps_taken
         steps = [slot.steps for slot in block.slots[: machines.own]]
         steps += [worker.steps for place in self._others.values() for worker in place.workers]
         return int(sum(steps) * machines.own // machines.size)
@@ -175,7 +173,7 @@ class DataTracker:
         if self.budget_in_steps or not self.epoch_size:  # then no machine has a share to finish
             return []
         epochs = {machine: place.epochs for machine, place in self._others.items()}
-        epochs[self._roster.machines.index] = self.epochs
+        epochs[self._machines.index] = self.epochs
         return sorted(machine for machine in epochs if epochs[machine] < max(epochs.values()))
 
     def _may_give_back(self, member: Member) -> bool:

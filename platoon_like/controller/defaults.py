@@ -6,28 +6,21 @@ from typing import Any
 from msgspec.structs import asdict
 
 from platoon_like.config import resolve
-from platoon_like.config.schema import Config, Sync
+from platoon_like.config.schema import Sync
 from platoon_like.controller import resume
 from platoon_like.controller.center import CenterOwner
+from platoon_like.controller.context import Context, Part
 from platoon_like.errors import UsageError
 from platoon_like.run.checkpoint import Checkpoint
-from platoon_like.run.directory import RunDir
-from platoon_like.run.log import Log
 from platoon_like.run.opening import Keys
 
 
-class ScriptDefaults:
+class ScriptDefaults(Part):
     def __init__(
-        self,
-        run: RunDir,
-        config: Config,
-        keys: Keys,
-        origin: Checkpoint | None,
-        center: CenterOwner,
-        log: Log,
+        self, context: Context, keys: Keys, origin: Checkpoint | None, center: CenterOwner
     ) -> None:
-        self._run, self._config, self._keys = run, config, keys
-        self._origin, self._center, self._log = origin, center, log
+        super().__init__(context)
+        self._keys, self._origin, self._center = keys, origin, center
 
     def adopt(self, defaults: Mapping[str, Any], live: Sync) -> Sync | None:
         """Change the config in place. If that makes a difference, return the new live settings."""
@@ -39,7 +32,7 @@ class ScriptDefaults:
             raise UsageError(f"only some of the workers' scripts ask for {', '.join(taken)}")
         config.sync, config.validation = new.sync, new.validation
         self._run.write_config(config)
-        self._log.say(f"the script's trainer sets {', '.join(taken)}", in_private=False)
+        self._log.inform(f"the script's trainer sets {', '.join(taken)}")
         if self._origin:
             return resume.live_settings(self._origin, config.sync, self._keys.flagged)
         edits = {k: v for k, v in asdict(live).items() if v not in (None, getattr(before, k))}

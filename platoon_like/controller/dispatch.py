@@ -9,24 +9,23 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from platoon_like.config import resolve
-from platoon_like.config.schema import NEVER
 from platoon_like.controller import resume
 from platoon_like.controller.center import CenterOwner
 from platoon_like.controller.checkpoint import Checkpointer
 from platoon_like.controller.cluster.cluster import Cluster
+from platoon_like.controller.context import Context
 from platoon_like.controller.data import DataTracker
 from platoon_like.controller.defaults import ScriptDefaults
 from platoon_like.controller.lifecycle import Lifecycle
-from platoon_like.controller.lockstep import Lockstep
 from platoon_like.controller.members.admission import Admission
 from platoon_like.controller.members.failures import Failures
-from platoon_like.controller.members.policy import FailurePolicy
 from platoon_like.controller.members.roster import Member, Mode, Roster, Status
 from platoon_like.controller.members.watchdog import Watchdog
+from platoon_like.controller.phases import Phases
+from platoon_like.controller.phases.asynchronous import Parts
 from platoon_like.controller.placement import Placement
 from platoon_like.controller.reporting import advice
 from platoon_like.controller.reporting.reporter import Reporter, summarise
-from platoon_like.controller.rounds import Rounds
 from platoon_like.controller.settings import LiveSettings
 from platoon_like.controller.validation import Validations
 from platoon_like.errors import Error
@@ -34,7 +33,7 @@ from platoon_like.ipc import messages
 from platoon_like.ipc.address import Address
 from platoon_like.ipc.block import Block
 from platoon_like.ipc.channel import Caller
-from platoon_like.ipc.messages import Problem, Proceed, WorkerState
+from platoon_like.ipc.messages import Problem, WorkerState
 from platoon_like.run.checkpoint import Manifest, Position
 from platoon_like.run.directory import RunDir
 from platoon_like.run.log import Log
@@ -48,49 +47,37 @@ Commands = Mapping[str, Callable[[Any], Any]]
 
 
 class Dispatcher:
+    LOG, LIFECYCLE = Log, Lifecycle
+
     def __init__(
-        self,
-        run: RunDir,
-        mode: Mode,
-        address: Address,
-        commands: Commands,
-        keys: Keys,
+        self, run: RunDir, mode: Mode, address: Address, commands: Commands, keys: Keys
     ) -> None:
-        self.config = config = run.read_config()
-        self.log = log = Log(run, private=mode is Mode.LONE)
+        self.config, self.log = config, log = run.read_config(), self.LOG(run)
         origin, self._commands, self._prompted = run.checkpoints.newest(), commands, 0.0
-        self._block = block = Block.create(address.block)
-        machines, earlier = run.machines(config), origin.manifest.workers if origin else []
-        self._roster = roster = Roster(config, mode, earlier, machines)
-        self._settings = settings = LiveSettings(config, block, machines)
-        self._data = data = DataTracker(block, roster, config.run.deterministic)
-        self._validations = validations = Validations(config, block, roster, run.best)
+        self._block = block = Block.create(address.block, len(config.run.devices))
+        earlier = origin.manifest.workers if origin else []
+        self._roster = Roster(config, mode, earlier, run.machines(config))
+        context = Context(run, config, block, self._roster, log)
+        self._settings = settings = LiveSettings(context)
+        self._data = data = DataTracker(context)
+        self._validations = validations = Validations(context)
         if origin:
             settings.restore(resume.live_settings(origin, config.sync, keys.flagged))
             data.restore(resume.position(origin, config))
             resume.restore_slots(origin, config, block)
             validations.restore(origin.manifest.validation)
-        placement = Placement(config, log, address.center, block)
-        self._center = center = CenterOwner(run, config, placement, origin)
-        self._rounds = Rounds(roster, block, config.sync.kind.synchronous)
-        self._lockstep = Lockstep(config, block, roster, origin)
-        self._reporter = reporter = Reporter(run, config, block, roster, log, self.summary)
-        self.checkpointer = checkpointer = Checkpointer(
-            config, run.checkpoints, block, roster, center, data, log, self._manifest
-        )
-        self.lifecycle = lifecycle = Lifecycle(
-            config, block, roster, center, data, validations, checkpointer, reporter
-        )
-        self._admission = Admission(
-            config, roster, center, settings, lifecycle, reporter, checkpointer.saved_state
-        )
-        self._defaults = ScriptDefaults(run, config, keys, origin, center, log)
-        policy = FailurePolicy(config.run, roster)
-        self._failures = failures = Failures(policy, roster, data, validations, lifecycle, reporter)
-        self._watchdog = Watchdog(config, block, roster, validations, lifecycle, failures, log)
-        self._cluster = Cluster(
-            config, block, roster, center, data, settings, validations, self._lockstep, lifecycle
-        )
+        self._center = center = CenterOwner(context, Placement(context, address.center), origin)
+        self._reporter = reporter = Reporter(context, self.summary)
+        self.checkpointer = checkpointer = Checkpointer(context, center, data, self._manifest)
+        lifecycle = self.LIFECYCLE(context, center, data, validations, checkpointer, reporter)
+        self.lifecycle = lifecycle
+        self._admission = admission = Admission(context, center, settings, lifecycle, reporter)
+        self._defaults = ScriptDefaults(context, keys, origin, center)
+        parts = Parts(data, settings, validations, checkpointer, lifecycle, admission, reporter)
+        self._phases = phases = Phases(context, parts, origin)
+        self._failures = Failures(context, phases, validations, lifecycle, reporter)
+        self._watchdog = Watchdog(context, phases, validations, lifecycle, self._failures)
+        self._cluster = Cluster(context, center, parts)
         reporter.start(resumed=origin is not None)
         reporter.advise(settings.sync)
         lifecycle.look_for_a_reason()
@@ -112,8 +99,7 @@ class Dispatcher:
 
     def tick(self) -> None:
         self._failures.notice_deaths()
-        if self._roster.mode is not Mode.LONE:
-            self._watchdog.look(self._center.stripes)
+        self._watch()
         if time.monotonic() - self._prompted > REPORT_SECONDS:
             self._prompted = time.monotonic()
             self._block.notify()
@@ -180,14 +166,14 @@ class Dispatcher:
                 if live := self._defaults.adopt(request.defaults, self._settings.sync):
                     self._settings.restore(live)
                     self._validations.follow_config()
-                    self._lockstep.follow_config()
+                    self._phases.follow_config()
                 caller.reply()
             case (
                 messages.CheckPath() | messages.PathChecked() | messages.Attach() | messages.Ready()
             ):
                 self._admission.handle(member, request, caller)
             case messages.Arrive() | messages.Done():
-                self._rounds.handle(member, request, caller)
+                self._phases.current.handle(member, request, caller)
             case messages.Report():
                 member.metrics, member.progress = request.metrics, request.progress
                 if time.monotonic() > self.lifecycle.stopped_at + OVERRUN_SECONDS:
@@ -216,7 +202,9 @@ class Dispatcher:
             case messages.GetSettings():
                 caller.reply(self._settings.sync)
             case messages.Saved():
-                self.checkpointer.receive(member, request, caller)
+                self.checkpointer.receive(
+                    member, self._phases.current.label(member, request), caller
+                )
             case messages.FirstStep():
                 member.has_stepped, self._settings.rate_is_used = True, request.uses_rate
                 self._data.budget_in_steps = request.budget_in_steps
@@ -225,66 +213,19 @@ class Dispatcher:
                 caller.reply()
             case messages.Idle():
                 self._roster.move(member, Status.IDLE, caller)
-                member.has_stepped |= member.rank == self._roster.size  # all that a validator does
+                member.has_stepped |= member.is_validator  # all that a validator does
 
     def _advance(self) -> None:
-        lifecycle, rounds, checkpointer = self.lifecycle, self._rounds, self.checkpointer
         self._cluster.receive()
-        rounds.skip_the_absent()
-        if divergence := rounds.divergence:
-            lifecycle.fail(divergence)
-        if not lifecycle.ended:
-            if not checkpointer.holds_the_round and rounds.commit():
-                checkpointer.note_commit()
-            lifecycle.look_for_a_reason()
-            still = rounds.members if rounds.committed else []
-            center_lags = self._lockstep.under_way and not rounds.committed
-            self._validations.advance(still + ([] if center_lags else self._roster.at(Status.IDLE)))
-            concluded = rounds.committed and all(m.reply for m in still) and self._conclude_round()
-            self._let_workers_in(concluded)
-            if not checkpointer.holds_the_round:
-                rounds.open(lambda workers: self._settings.among(workers).alpha)
-            periodic = lifecycle.state == "running" and self._roster.mode is not Mode.LONE
-            checkpointer.advance(periodic, validating=self._validations.under_way)
-            self._lockstep.steer(self._next_round(), rounds.awaited)
-        lifecycle.advance()
+        if not self.lifecycle.ended:
+            self._admission.load(self.checkpointer.saved_state)
+            self._phases.current.advance()
+            self._settings.count(len(self._roster.training()))
+        self.lifecycle.advance()
         self._cluster.send()
 
-    def _conclude_round(self) -> bool:
-        stop = self.lifecycle.reason is not None
-        may_enter = not self.lifecycle.interruption
-        if self._validations.hold_the_round() or (may_enter and self._lockstep.hand_over()):
-            return False
-        save = self.checkpointer.begin()
-        if self._lockstep.end_warmup(self._rounds.progress):
-            self._reporter.warmed_up()
-        self._rounds.conclude(Proceed(self._settings.dictate(), stop, save))
-        return True
-
-    def _let_workers_in(self, concluded: bool) -> None:
-        """Newcomers, and those who wait for batches, come in between rounds. Into lockstep they
-        come only as a round ends, when the center and the state handed over are up to date.
-        """
-        lockstep, stop = self._lockstep, self.lifecycle.reason is not None
-        regrouping = concluded or not lockstep.under_way
-        barred = self._rounds.under_way or self.lifecycle.interruption or not self._cluster.started
-        may_enter = regrouping and not barred
-        proceed = Proceed(self._settings.now(), stop, pull=True, take_over=lockstep.handed_over)
-        for member in self._roster.at(Status.WAITING) if may_enter else []:
-            if member.reply and not self.checkpointer.awaits(member):
-                self._data.wake(member, proceed)
-        # Those who have just woken know more than a checkpoint does.
-        must_wait = lockstep.active and not concluded and self._roster.training()
-        self._admission.advance(proceed if may_enter and not must_wait else None)
-        if regrouping:
-            lockstep.regroup()
-        self._settings.count(len(self._roster.training()))
-
-    def _next_round(self) -> int:
-        """The examples at which workers in lockstep are needed, apart from for a validation."""
-        if self.lifecycle.reason or self.checkpointer.wanted:
-            return 0
-        return min(self._settings.holds_until, self.config.stop.examples or NEVER)
+    def _watch(self) -> None:
+        self._watchdog.look(self._center.stripes)
 
     def _manifest(self, position: Position, states: dict[int, WorkerState]) -> Manifest:
         return Manifest(
@@ -297,7 +238,7 @@ class Dispatcher:
             states=states,
             all_syncs=self._block.all_syncs,
             validation=self._validations.state,
-            warmed_up=self._lockstep.warmed_up,
+            warmed_up=self._phases.warmed_up,
         )
 
 

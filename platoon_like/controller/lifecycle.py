@@ -7,15 +7,15 @@ import time
 
 import msgspec
 
-from platoon_like.config.schema import Config
 from platoon_like.controller.center import CenterOwner
 from platoon_like.controller.checkpoint import Checkpointer
+from platoon_like.controller.context import Context, Part
 from platoon_like.controller.data import DataTracker
-from platoon_like.controller.members.roster import Mode, Roster, Status
+from platoon_like.controller.members.roster import Mode, Status
 from platoon_like.controller.reporting.reporter import Reporter
 from platoon_like.controller.validation import Validations
 from platoon_like.errors import Error
-from platoon_like.ipc.block import Block, Halt
+from platoon_like.ipc.block import Halt
 from platoon_like.ipc.messages import Problem
 from platoon_like.run.summary import State
 
@@ -39,28 +39,26 @@ class Ending(msgspec.Struct, frozen=True, tag=True):
         return cls("interrupted", number.name, 128 + number)
 
 
-class Lifecycle:
+class Lifecycle(Part):
     """Each change of state is recorded before any worker can notice it."""
 
     def __init__(
         self,
-        config: Config,
-        block: Block,
-        roster: Roster,
+        context: Context,
         center: CenterOwner,
         data: DataTracker,
         validations: Validations,
         checkpointer: Checkpointer,
         reporter: Reporter,
     ) -> None:
-        self._config, self._block, self._roster, self._center = config, block, roster, center
-        self._data, self._validations = data, validations
+        super().__init__(context)
+        self._center, self._data, self._validations = center, data, validations
         self._checkpointer, self._reporter = checkpointer, reporter
         self._earlier_seconds = checkpointer.latest.manifest.seconds if checkpointer.latest else 0.0
         self._ended_at = self._deadline = math.inf  # after the deadline, nobody is waited for
         self._finishing = self._out_of_time = False
-        self._has_chosen = not roster.machines.leads
-        self._saves_center = roster.mode is not Mode.LONE and roster.machines.leads
+        self._has_chosen = not self._machines.leads
+        self._saves_center = self._machines.leads
         self.stopped_at = math.inf
         self.asked_at = -math.inf  # when the user, the clock or a signal last asked for the end
         self.state: State = "starting"
@@ -112,7 +110,7 @@ class Lifecycle:
 
     def save_and_end(self, ending: Ending) -> None:
         """With a last checkpoint, if there is anything to save."""
-        if self.state == "running" and self._roster.mode is not Mode.LONE:
+        if self.state == "running":
             self.interruption, self.asked_at = ending, time.monotonic()
             self._block.interrupted = True
             self._block.notify()
@@ -140,7 +138,7 @@ class Lifecycle:
             self.stop(reason)
         if self._block.examples >= (stop.examples or math.inf):
             self.stop("examples")
-        if stop.steps and self._all_steps() >= stop.steps * self._roster.size:
+        if stop.steps and self._block.steps() >= stop.steps * self._roster.size:
             self.stop("steps")
         if not self._out_of_time and self.seconds >= (stop.seconds or math.inf):
             self._out_of_time = True
@@ -150,6 +148,8 @@ class Lifecycle:
 
     def advance(self) -> None:
         roster = self._roster
+        if not self.ended:
+            self._advance_checkpoints()
         if self.stage is Stage.INTERRUPTED:
             if self.interruption and self._checkpointer.settled:
                 self.abort(self.interruption)
@@ -188,24 +188,25 @@ class Lifecycle:
         if self.ended:
             self._reporter.end()
 
-    def _all_steps(self) -> int:
-        """Workers that exchange in rounds hand in their steps there, as they do their examples."""
-        block = self._block
-        in_rounds = self._config.ordered or block.lockstep
-        return int(block.round_steps) if in_rounds else block.all_steps(self._roster.size)
+    def _advance_checkpoints(self) -> None:
+        if self.state == "running":
+            self._checkpointer.request_if_due()
+        self._checkpointer.advance()
+
+    def _begin_the_last_checkpoint(self) -> None:
+        if self._machines.leads:
+            self._reporter.closing_advice()
+        self._checkpointer.request()
+        self._checkpointer.advance()
 
     def _finish(self) -> None:
         """The last checkpoint comes first, so that a resume can do whatever is left undone."""
         try:
             if not self._center.filled and self.reason == "script":
                 raise Error("the script ended without calling Worker().attach()")
-            keeps_files = self._roster.mode is not Mode.LONE
-            if self._center.filled and keeps_files and not self._finishing:
+            if self._center.filled and not self._finishing:
                 self._finishing = True
-                if self._roster.machines.leads:
-                    self._reporter.closing_advice()
-                self._checkpointer.request()
-                self._checkpointer.advance(running=False)
+                self._begin_the_last_checkpoint()
             if self._checkpointer.settled or not self._finishing:
                 self._save_center()
                 if self.reason in ("epochs", "script"):
@@ -225,7 +226,7 @@ class Lifecycle:
                 member.reply.refuse(Error("the run has ended"))
                 member.reply = None
             elif member.status is Status.IDLE and member.reply and member.process.alive():
-                chosen = not self._has_chosen and member.rank < self._roster.size
+                chosen = not self._has_chosen and not member.is_validator
                 self._has_chosen |= chosen
                 member.answer(chosen)
                 self._roster.move(member, Status.RELEASED)

@@ -7,26 +7,25 @@ from msgspec.structs import replace
 
 from platoon_like.center.integrity import Finding, Scratch
 from platoon_like.center.probe import Probe, Visitor
-from platoon_like.center.store import USE_HOST, Center
+from platoon_like.center.store import Center
 from platoon_like.config import placement
-from platoon_like.config.schema import Config
-from platoon_like.errors import Error, UsageError
+from platoon_like.controller.context import Context, Part
+from platoon_like.errors import USE_HOST, Error, UsageError
 from platoon_like.hardware import memory, nvml, pinning, topology
 from platoon_like.hardware.affinity import Affinity, assign
 from platoon_like.hardware.reader import read_machine
 from platoon_like.ipc import messages
-from platoon_like.ipc.block import Block
 from platoon_like.run import events
-from platoon_like.run.log import Log
 
 
-class Placement:
+class Placement(Part):
     """Helper processes try out a GPU center while the workers start, and the first model settles
-    where the center goes. Every worker then checks its own path to that place, whenever it attaches.
+    where the center goes. Every worker checks its own path to that place before it attaches.
     """
 
-    def __init__(self, config: Config, log: Log, name: str, block: Block) -> None:
-        self._config, self._log, self._name, self._block = config, log, name, block
+    def __init__(self, context: Context, name: str) -> None:
+        super().__init__(context)
+        self._name, config = name, self._config
         self._machine = placement.machine_for(config)
         self._plan = plan = placement.place(self._machine, config)
         self._devices = config.devices  # a worker started by hand may bring another
@@ -139,7 +138,7 @@ class Placement:
         if nodes:
             lines.append(f"the center's memory: {placement.describe_host(nodes)}")
         for line in lines:
-            self._log.say(line, in_private=False)
+            self._log.inform(line)
         if warning := topology.crossing(self._machine, self._config.run.devices, location):
             self._log.warn(warning)
 

@@ -70,7 +70,7 @@ def restore_slots(saved: Checkpoint, config: Config, block: Block) -> None:
             slot.validation_seconds = worker.validation_seconds
             slot.distance, slot.staleness = worker.distance or 0.0, worker.staleness
     block.round_steps = _all_steps(saved, size)
-    block.earlier_steps = block.round_steps - block.all_steps(size)
+    block.earlier_steps = block.round_steps - block.steps_taken
 
 
 def inherit(
@@ -82,8 +82,6 @@ def inherit(
     takes only an optimizer and `state`, and starts from the center.
     """
     slot, donor = block.slots[rank], _donor(latest, config, rank) if latest else None
-    if latest and donor is not None and block.lockstep and not latest.manifest.adopted:
-        donor = _up_to_date(latest, donor)
     state = latest.manifest.states[donor] if latest and donor is not None else None
     # With the run's own batches, the epochs that are over pass with none, which brings a
     # scheduler up to date. A script with data of its own would really train them again.
@@ -99,9 +97,8 @@ def inherit(
     stale = is_stale(block.all_syncs - state.all_syncs, len(latest.config.run.devices))
     apart = config.run.deterministic or (config.sync.kind.elastic and not stale)
     carries_on = own and not latest.manifest.adopted
-    weights = carries_on and apart and not block.lockstep
     path = str(latest.folder / checkpoint.worker_file(donor))
-    return SavedState(path, optimizers, weights, local=own, random=carries_on)
+    return SavedState(path, optimizers, carries_on and apart, local=own, random=carries_on)
 
 
 def _all_steps(saved: Checkpoint, size: int) -> int:
@@ -119,13 +116,6 @@ def _donor(saved: Checkpoint, config: Config, rank: int) -> int | None:
     if rank in states and not _reshuffled(saved, config):
         return rank
     return min(states, key=lambda rank: (states[rank].epoch, rank), default=None)
-
-
-def _up_to_date(saved: Checkpoint, rank: int) -> int:
-    """Workers in lockstep need one optimizer state, and this rank's may be older or its own."""
-    examples = {rank: state.lockstep_examples for rank, state in sorted(saved.states.items())}
-    newest = max(examples, key=lambda rank: examples[rank] or 0)
-    return rank if examples[rank] is not None and examples[rank] == examples[newest] else newest
 
 
 def _reshuffled(saved: Checkpoint, config: Config) -> bool:

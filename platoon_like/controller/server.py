@@ -7,6 +7,7 @@ import traceback
 
 from platoon_like.controller.dispatch import Commands, Dispatcher
 from platoon_like.controller.lifecycle import Ending
+from platoon_like.controller.lone import LoneDispatcher
 from platoon_like.controller.members.roster import Mode
 from platoon_like.errors import Error
 from platoon_like.ipc import environment, leftovers
@@ -33,13 +34,14 @@ def serve(
 ) -> int:
     """Serve a claimed run to its end, or `parent`'s, and return the exit status."""
     address = Address.new(run.path)
+    kind = LoneDispatcher if mode is Mode.LONE else Dispatcher
     leftovers.remove()
     try:
         with noting_signals() as signals, contextlib.ExitStack() as held:
             held.callback(run.withdraw)
             held.callback(address.clean_up)
             listener = held.enter_context(contextlib.closing(Listener(address)))
-            dispatcher = Dispatcher(run, mode, address, commands, keys)
+            dispatcher = kind(run, mode, address, commands, keys)
             config, lifecycle, log = dispatcher.config, dispatcher.lifecycle, dispatcher.log
             held.enter_context(timeline.collecting(run, config, log.warn))
             if mode is Mode.LAUNCHED:  # in case the launcher is gone

@@ -6,17 +6,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from platoon_like.config import resolve, settings
-from platoon_like.config.machines import Machines
-from platoon_like.config.schema import Config, Sync
+from platoon_like.config.schema import Sync
+from platoon_like.controller.context import Context, Part
 from platoon_like.controller.period import AutoTau
 from platoon_like.errors import UsageError
-from platoon_like.ipc.block import Block
 from platoon_like.run.summary import WorkerSummary
 
 
-class LiveSettings:
-    def __init__(self, config: Config, block: Block, machines: Machines) -> None:
-        self._block = block
+class LiveSettings(Part):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        config, machines = self._config, self._machines
         self._size, self._fewest = machines.own, min(machines.workers)  # α = β / p must suit all
         self._rate: float | None = None
         self._attached = False
@@ -24,6 +24,7 @@ class LiveSettings:
         self._deterministic, self._auto_tau = config.run.deterministic, AutoTau(config.ordered)
         self.sync = config.sync
         self.rate_is_used = True  # else the ρ that follows from it is not in force
+        self.warming_up = False  # only η is in force yet
         self.holds_until = 0  # the examples at which what workers were last told is out of date
 
     def learn_rate(self, rate: float | None) -> None:
@@ -40,10 +41,8 @@ class LiveSettings:
 
     def measure(self, training: Iterable[WorkerSummary]) -> None:
         """Choose τ, if it is "auto"."""
-        block = self._block
-        tau = self._auto_tau.update(
-            training if self.sync.measures_tau and not block.lockstep else ()
-        )
+        block, in_force = self._block, self.sync.measures_tau and not self.warming_up
+        tau = self._auto_tau.update(training if in_force else ())
         if tau and tau != block.measured_tau:
             block.measured_tau = tau
             block.notify()
@@ -70,8 +69,7 @@ class LiveSettings:
     def among(self, workers: int) -> settings.Settings:
         block, sync = self._block, self.sync
         now = settings.settings_at(sync, block.examples, workers, self._rate, block.measured_tau)
-        warming_up = bool(block.lockstep) and sync.rule != "allreduce"
-        return replace(now, warming_up=warming_up, rho=now.rho if self.rate_is_used else None)
+        return replace(now, warming_up=self.warming_up, rho=now.rho if self.rate_is_used else None)
 
     def _adopt(self, sync: Sync) -> None:
         self.sync, self.holds_until = sync, 0

@@ -2,12 +2,12 @@
 
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 from platoon_like.config.schema import NEVER, Config, Validation
-from platoon_like.controller.members.roster import Member, Roster
+from platoon_like.controller.context import Context, Part
+from platoon_like.controller.members.roster import Member
 from platoon_like.errors import Error, UsageError
-from platoon_like.ipc.block import Block, Halt
+from platoon_like.ipc.block import Halt
 from platoon_like.ipc.channel import Caller
 from platoon_like.ipc.messages import Validated, ValidationTask
 from platoon_like.ipc.scores import Result, Score
@@ -64,15 +64,15 @@ class _Running:
     askers: list[Caller]
 
 
-class Validations:
-    """One at a time. The worker that validates also saves the best center, in `best_file`."""
+class Validations(Part):
+    """One at a time. The worker that validates also saves the best center."""
 
-    def __init__(self, config: Config, block: Block, roster: Roster, best_file: Path) -> None:
-        self._block, self._roster, self._best_file = block, roster, best_file
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         # In a deterministic run, timing may decide neither which validations there are nor its end.
-        self._config, self._deterministic = config, config.run.deterministic
-        self._stopping = EarlyStopping(config)
-        self._period, self._validated_at = config.validation.every, 0
+        self._deterministic = self._config.run.deterministic
+        self._stopping = EarlyStopping(self._config)
+        self._period, self._validated_at = self._config.validation.every, 0
         self._askers: list[Caller] = []  # they wait for a snapshot taken after they asked
         self._running: _Running | None = None
         self._final_done = False
@@ -84,7 +84,7 @@ class Validations:
 
     def follow_config(self) -> None:
         self._metric = self._config.validation.metric
-        self.best = best.score(self._best_file, self._metric)  # perhaps newer than any checkpoint
+        self.best = best.score(self._run.best, self._metric)  # perhaps newer than any checkpoint
         self.reason_to_stop = self._stopping.reason(self._stopping.leader)
 
     @property
@@ -120,11 +120,8 @@ class Validations:
 
     def assign(self, member: Member, insist: bool = False) -> ValidationTask | None:
         """Give `member` the validation that is due or that it insists on, if it may do one."""
-        if (
-            self._running
-            or not (insist or self._is_due())
-            or member not in self._roster.validators()
-        ):
+        wanted = not self._running and (insist or self._is_due())
+        if not (wanted and member in self._roster.validators()):
             return None
         final = self._roster.all_over()
         periodic = insist or (not final and self._block.examples >= self._next_period())
@@ -162,12 +159,12 @@ class Validations:
         """A worker is gone. Its validation goes to another, though it may have saved a best."""
         if self._running and self._running.member is member:
             self._askers, self._running = self._askers + self._running.askers, None
-            self.best = best.score(self._best_file, self._metric) or self.best
+            self.best = best.score(self._run.best, self._metric) or self.best
 
     def hold_the_round(self) -> bool:
         """Whether the workers of an ordered run must wait for a validation."""
         able = self._roster.validators()
-        if not able or (able[0].rank == self._roster.size and not self._deterministic):
+        if not able or (able[0].is_validator and not self._deterministic):
             return False
         return self.under_way or self._is_due()
 
@@ -201,7 +198,7 @@ class Validations:
         return bool(self._block.examples >= self._due_at())
 
     def _due_at(self) -> int:
-        if not self._roster.machines.leads:
+        if not self._machines.leads:
             return NEVER
         if self._roster.all_over():
             return NEVER if self._final_done else 0

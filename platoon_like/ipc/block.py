@@ -22,6 +22,14 @@ class Halt(enum.IntEnum):
     ABORT = 2  # the run failed or was interrupted: workers exit
 
 
+class Phase(enum.IntEnum):
+    """How the workers now exchange. Each side of a run has a class for each, in its `phases/`."""
+
+    ASYNCHRONOUS = 0
+    ROUNDS = 1
+    LOCKSTEP = 2
+
+
 class Slot(ctypes.Structure):
     """One rank's counters, written by its worker alone. They outlive that worker."""
 
@@ -90,10 +98,11 @@ class Block(ctypes.Structure):
     _fields_ = (
         ("locks", Locks),
         # Advanced by every worker, atomically.
-        ("examples", c_int64),
+        ("asynchronous_examples", c_int64),
         ("cursor", c_int64),  # the next data position to hand out
         ("all_syncs", c_int64),
-        ("_padding", c_char * 40),
+        ("lockstep_examples", c_int64),  # all of the group write the same number
+        ("_padding", c_char * 32),
         # Written by the controller.
         ("changes", c_int64),
         ("halt", c_int64),
@@ -105,7 +114,11 @@ class Block(ctypes.Structure):
         ("interrupted", c_int64),  # whether a signal is ending the run
         ("started", c_double),  # time.monotonic() less the seconds trained so far
         ("measured_tau", c_int64),
-        ("lockstep", c_int64),  # whether the workers average their gradients
+        ("phase", c_int64),
+        ("workers", c_int64),  # on this machine
+        ("earlier_examples", c_int64),  # those of the checkpoint that the run resumes from
+        ("round_examples", c_int64),
+        ("others_examples", c_int64),  # other machines', apart from those in lockstep
         ("round_at", c_int64),  # the examples at which workers in lockstep should come to a round
         ("group_size", c_int64),
         ("results", c_int64),  # counts the validations
@@ -113,7 +126,7 @@ class Block(ctypes.Structure):
         ("round_steps", c_int64),  # all steps, as of the latest round
         ("round_workers", c_int64),  # who took part in that
         ("whole_permutation", c_int64),  # as in Position
-        ("_slot_padding", c_char * 48),
+        ("_slot_padding", c_char * 16),
         # In lockstep on several machines. While it is odd, the controller adds their gradients.
         ("summing", Counter),
         ("others_note", SharedNote),
@@ -123,11 +136,11 @@ class Block(ctypes.Structure):
     )
 
     @classmethod
-    def create(cls, name: str) -> Self:
+    def create(cls, name: str, workers: int = 1) -> Self:
         block = cls.from_buffer(shared_memory.create(name, ctypes.sizeof(cls)))
         block.locks.initialise()
         block.validate_at = block.owed_from = NEVER
-        block.measured_tau = 1
+        block.measured_tau, block.workers, block.round_workers = 1, workers, workers
         return block
 
     @classmethod
@@ -138,8 +151,34 @@ class Block(ctypes.Structure):
         offset: int = getattr(Block, field).offset
         return ctypes.addressof(self) + offset
 
-    def all_steps(self, workers: int) -> int:
-        return int(self.earlier_steps + sum(slot.steps for slot in self.slots[:workers]))
+    @property
+    def in_rounds(self) -> bool:
+        return bool(self.phase != Phase.ASYNCHRONOUS)
+
+    @property
+    def examples(self) -> int:
+        """The run's. Each phase counts its own, so that each word has one writer."""
+        return int(self.asynchronous_examples + self.examples_elsewhere)
+
+    @property
+    def examples_elsewhere(self) -> int:
+        """Than in this machine's asynchronous phase. During that, a change to them is notified."""
+        in_rounds = self.round_examples + self.lockstep_examples
+        return int(self.earlier_examples + in_rounds + self.others_examples)
+
+    @property
+    def steps_taken(self) -> int:
+        """By all workers, whether or not a round has counted them."""
+        return int(self.earlier_steps + sum(slot.steps for slot in self.slots[: self.workers]))
+
+    def steps(self, own: Slot | None = None) -> int:
+        """All workers'. Between two rounds a worker takes the others to be at its `own` pace, so
+        that all meet the same numbers, whatever their timing.
+        """
+        if not self.in_rounds:
+            return self.steps_taken
+        since = own.steps - own.synced_at if own else 0
+        return int(self.round_steps + since * self.round_workers)
 
     def notify(self) -> None:
         native.add(self.address_of("changes"), 1)

@@ -11,6 +11,7 @@ from platoon_like.center.store import Handle
 from platoon_like.config.settings import Settings
 from platoon_like.errors import Error, UsageError
 from platoon_like.hardware.affinity import Affinity
+from platoon_like.ipc.block import Phase
 from platoon_like.ipc.scores import Metrics, Score
 from platoon_like.system.process import Process
 
@@ -35,6 +36,7 @@ class Problem(msgspec.Struct, frozen=True):
 
 class Connected(msgspec.Struct, frozen=True):
     rank: int
+    is_validator: bool
     device: str
     restarts: int
     affinity: Affinity
@@ -82,12 +84,13 @@ class RoundStart(msgspec.Struct, frozen=True):
 class Proceed(msgspec.Struct, frozen=True, tag=True):
     """Go on training. In an ordered run, this is how until the next round."""
 
+    phase: Phase
     settings: Settings
     stop: bool
     save: bool = False
     pull: bool = False  # the center has moved since this worker took it
     batches: bool = False  # some have come back from another worker
-    take_over: bool = False  # the optimizer's state, which another worker has handed over
+    take_over: str | None = None  # another worker's file, with the optimizer's state to go on from
 
 
 class WorkerState(msgspec.Struct, frozen=True):

@@ -12,14 +12,15 @@ from platoon_like.system.output import Output
 class Log:
     """A closed terminal, an unread pipe or a full disk loses lines here, and never ends the run."""
 
-    def __init__(self, run: RunDir, private: bool = False) -> None:
-        self._run, self._private = run, private
-        self._stderr = Output(2)
+    def __init__(self, run: RunDir) -> None:
+        self._run, self._stderr = run, Output(2)
         self._warned: set[str] = set()
 
-    def say(self, text: str, *, in_private: bool = True) -> None:
-        if self._private and not in_private:
-            return
+    def inform(self, text: str) -> None:
+        """Of the run's ordinary course, which a lone script is not told."""
+        self.say(text)
+
+    def say(self, text: str) -> None:
         with contextlib.suppress(OSError):
             if self._stderr.has_room():
                 sys.stderr.write(f"platoon-like: {text}\n")

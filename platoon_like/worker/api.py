@@ -1,15 +1,18 @@
 """The class that worker scripts use."""
 
 import copy
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from platoon_like.config.schema import NEVER
 from platoon_like.errors import CommandError, Error
 from platoon_like.ipc import messages
-from platoon_like.worker.attachments import Attachments
+from platoon_like.ipc.environment import RUN
+from platoon_like.worker.attachments import Arguments
 from platoon_like.worker.data.batches import Batches, SizedIterable, whole
 from platoon_like.worker.exchange.user_rule import UserRule
+from platoon_like.worker.lone import LoneParticipant
 from platoon_like.worker.participant import Participant
 from platoon_like.worker.results import OnValidation
 from platoon_like.worker.validation import Validate
@@ -35,7 +38,7 @@ class Worker:
     """The config's [user] table."""
 
     def __init__(self) -> None:
-        self._participant = Participant()
+        self._participant = Participant() if os.environ.get(RUN) else LoneParticipant()
         connection = self._participant.connection
         self.rank, self.size = connection.machines.rank(connection.rank), connection.machines.size
         self.device = connection.device
@@ -49,7 +52,7 @@ class Worker:
     @property
     def examples(self) -> int:
         """The examples that all workers together have trained on."""
-        return int(self._participant.connection.block.examples)
+        return self._participant.connection.block.examples
 
     @property
     def progress(self) -> float:
@@ -99,14 +102,13 @@ class Worker:
         participant.require_open("attach")
         if participant.replica:
             raise Error("attach() was called twice; put several models in one dict or module")
-        arguments = model, optimizer, validate, state, scheduler, on_validation, local, rule
-        participant.attach(Attachments.of(participant.connection, participant.epochs, *arguments))
+        given = Arguments(model, optimizer, validate, state, scheduler, on_validation, local, rule)
+        participant.attach(given.checked(participant.connection, participant.epochs))
 
     def epochs(self, n: int | None = None) -> Iterator[int]:
         """Every epoch's number in order, until `n` or the end of the run."""
         count = None if n is None else whole(n, "the number of epochs", least=0)
-        own = self._participant
-        return own.epochs.count(count, lambda: own.exchanger.examples if own.exchanger else 0)
+        return self._participant.epochs.count(count)
 
     def iterations(self, n: int | None = None) -> Iterator[int]:
         """The run's step, which is all workers' steps over `size`, until `n` or the run's end.

@@ -22,9 +22,7 @@ RETRY_SECONDS = 0.05
 
 
 def apply_affinity(connection: Connection) -> None:
-    """A launched worker was born in its affinity, and a lone script runs as it would without us."""
-    if connection.launched or connection.private:
-        return
+    """For a worker that was started by hand. A launched one is born in its own."""
     if shortfall := pinning.move_process(connection.affinity):
         print(f"platoon-like: {shortfall}", file=sys.stderr)
     if not pinning.user_set_threads():
@@ -36,16 +34,13 @@ def attach(
     connection: Connection, settings: LiveSettings, given: Attachments
 ) -> tuple[Replica, messages.SavedState | None]:
     """Make the model hold the center, or the center the model if it is the first."""
-    model = given.model
-    kind = _replica_kind(connection, given)
+    model, optimizers, kind = given.model, given.model.optimizers, _replica_kind(connection, given)
     require_device(survey := model.survey(), connection.device)
-    optimizers = model.optimizers
-    if optimizers and not (connection.private or connection.config.sync.rule == "allreduce"):
-        with frameworks.keeping_random_state(connection.device):
-            optimizers.require_to_keep_exchanges()
     _check_path(connection, survey)
     rate = optimizers.rate if optimizers else None
-    request = messages.Attach(connection.rank, survey.layout, given.validates, rate, given.paced)
+    paced = given.evaluates is not None
+    validates = given.validate is not None or bool(given.evaluates)
+    request = messages.Attach(connection.rank, survey.layout, validates, rate, paced)
     attached: messages.Attached = connection.ask(request, messages.Attached)
     center = Center.open(attached.handle, connection.block.locks, connection.device)
     replica = kind(connection, settings, model, survey, center)
@@ -54,7 +49,7 @@ def attach(
 
 
 def _replica_kind(connection: Connection, given: Attachments) -> Callable[..., Replica]:
-    if given.rule and connection.rank < connection.size and not connection.private:
+    if given.rule and not connection.is_validator:
         user_rule.require_served(given.rule, connection)
         return functools.partial(user_rule.UserRuleReplica, given.rule)
     return overlap.OverlappingReplica if overlap.applies(connection, given.model) else Replica

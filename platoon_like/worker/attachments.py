@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 from platoon_like.errors import Error
 from platoon_like.worker import results
@@ -24,24 +24,22 @@ class Attachments:
     objects: dict[str, Any]  # to checkpoint
     followers: list[Callable[[], None]]  # to call after each step
     validate: Validate | None = None
-    validates: bool = False  # through that or, if it is `paced`, through a trainer
-    paced: bool = False
     rule: UserRule | None = None
+    evaluates: bool | None = None  # whether the trainer does, if the script has one
 
-    @classmethod
-    def of(
-        cls,
-        connection: Connection,
-        epochs: Epochs,
-        model: Any,
-        optimizer: Any,
-        validate: Any,
-        state: Any,
-        scheduler: Any,
-        on_validation: Any,
-        local: Any,
-        rule: Any,
-    ) -> Self:
+
+class Arguments(NamedTuple):
+    model: Any
+    optimizer: Any = None
+    validate: Any = None
+    state: Any = None
+    scheduler: Any = None
+    on_validation: Any = None
+    local: Any = ()
+    rule: Any = None
+
+    def checked(self, connection: Connection, epochs: Epochs) -> Attachments:
+        model, optimizer, validate, state, scheduler, on_validation, local, rule = self
         if isinstance(rule, str):
             raise Error(f"rule must be a function; for a built-in one, run with --rule {rule}")
         functions = {"validate": validate, "on_validation": on_validation, "rule": rule}
@@ -63,9 +61,7 @@ class Attachments:
         if on_validation is not None:
             followers.append(functools.partial(results.deliver, connection, on_validation))
         objects = named_objects(state, optimizers, schedules)
-        return cls(
-            adapted, schedules, objects, followers, validate, validate is not None, rule=rule
-        )
+        return Attachments(adapted, schedules, objects, followers, validate, rule)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -54,7 +54,7 @@ class Checkpointer:
         self._things, self._slot = things | replica.model.own_state(), connection.slot
         self._number = connection.block.checkpoint  # of the latest that it was asked for
         self._first_step = self._check_at = connection.slot.steps
-        self._took_over = False
+        self._loaded: str | None = None  # the file that it has been restored from
         self._steps_saved = 0 if connection.restarts else self._first_step
 
     @property
@@ -65,75 +65,65 @@ class Checkpointer:
         """An optimizer makes its state as it trains. So look at the first step, and ever more
         rarely after it, for what could not be saved.
         """
-        if (steps := self._slot.steps) > self._check_at and not self._connection.private:
+        if (steps := self._slot.steps) > self._check_at:
             self._check_at = steps + 3 * (steps - self._first_step)
             self._state_dicts(self._things)
             self._warn_of_step_counters()
 
     def save_if_stale(self) -> None:
-        if self._slot.steps > self._steps_saved and not self._connection.private:
+        if self._slot.steps > self._steps_saved:
             self.save()
 
     def save(self) -> None:
         """Write its file for the next checkpoint. If that is an interruption's, exit afterwards."""
         connection, slot, weights = self._connection, self._slot, self._replica.copy_out()
         self._number, self._steps_saved = connection.block.checkpoint, slot.steps
-        block, optimizers = connection.block, self._replica.model.optimizers
         state = WorkerState(
             steps=slot.steps,
             syncs=slot.syncs,
             epoch=slot.resume_epoch,
             position=slot.position,
-            all_syncs=block.all_syncs,
+            all_syncs=connection.block.all_syncs,
             script_epoch=slot.script_epoch,
-            lockstep_examples=block.examples if block.lockstep and self._is_current() else None,
         )
         path = connection.run.checkpoints.inbox / secrets.token_hex(8)
-        own = {
-            "things": self._state_dicts(self._things),
-            "random": frameworks.random_state(connection.device),
-            "own_steps": optimizers.own_steps if optimizers else 0,
-        }
-        problem = _write(
-            path, weights.blobs(WEIGHTS) | self._replica.memory() | serialize.pack(own)
-        )
-        connection.ask(messages.Saved(connection.rank, path.name, state, problem))
+        own = self._tree(self._things) | {"random": frameworks.random_state(connection.device)}
+        blobs = weights.blobs(WEIGHTS) | self._replica.memory() | serialize.pack(own)
+        connection.ask(messages.Saved(connection.rank, path.name, state, _write(path, blobs)))
 
     def hand_over(self) -> None:
         """Write what a worker needs, beside the weights, to take the same steps as this one."""
         path = self._connection.run.checkpoints.handover
         path.unlink(missing_ok=True)
-        if problem := _write(path, serialize.pack(self._state_dicts(self._shared()))):
+        if problem := _write(path, serialize.pack(self._tree(self._shared()))):
             warnings.warn(f"the optimizer's state is not handed over: {problem}", stacklevel=1)
 
-    def take_over(self) -> None:
-        """Load what `hand_over` has written."""
-        if not (path := self._connection.run.checkpoints.handover).exists():
+    def take_over(self, path: str) -> None:
+        """Take as much from another worker's file. Its other objects are its own."""
+        if path == self._loaded:
+            return
+        if not Path(path).exists():
             warnings.warn("this worker goes on with an optimizer state of its own", stacklevel=1)
             return
-        saved = serialize.unpack(files.read(path), self._connection.device)
-        things = {name: thing for name, thing in self._things.items() if name in saved}
-        self._take(things, saved, "what the other workers have handed over")
+        theirs = serialize.unpack(files.read(Path(path)), self._connection.device)
+        saved, shared = theirs["things"], theirs.get("shared", self._shared())
+        things = {
+            name: thing
+            for name, thing in self._things.items()
+            if name in shared and name in saved and _can_load(thing, saved[name])
+        }
+        # A scheduler that the script steps once an epoch builds on the rates that it has set.
+        counts_steps = any(map(_is_scheduler, things.values()))
+        with _keeping_rates([] if counts_steps else things.values()):
+            _load(things, saved, "another worker's state")
+        self._load_own_steps(theirs)
 
     def restore(self, saved_state: messages.SavedState) -> None:
         if saved_state.path:
             self._restore_own(saved_state.path, saved_state)
-        if saved_state.optimizers:
-            self._adopt_optimizers(saved_state.optimizers)
-
-    def _adopt_optimizers(self, path: str) -> None:
-        """From the file of a worker on another machine. Its other objects are its own."""
-        theirs = serialize.unpack(files.read(Path(path)), self._connection.device)
-        saved, lockstep = theirs["things"], self._connection.block.lockstep
-        things = {
-            name: thing
-            for name, thing in self._shared().items()
-            if name in saved and (not isinstance(thing, Schedule) or thing.can_load(saved[name]))
-        }
-        if lockstep or _groups(things.values()):
-            self._take(things, saved, "the checkpoint")
-        if (optimizers := self._replica.model.optimizers) and not lockstep:
-            optimizers.own_steps = theirs["own_steps"]
+        if saved_state.optimizers and _groups(self._things.values()):
+            self.take_over(saved_state.optimizers)
+        self._loaded = saved_state.path
 
     def _restore_own(self, path: str, saved_state: messages.SavedState) -> None:
         saved, replica = files.read(Path(path)), self._replica
@@ -145,14 +135,12 @@ class Checkpointer:
         replayed = {
             name
             for name, thing in self._things.items()
-            if isinstance(thing, Schedule)
-            and not (name in own["things"] and thing.can_load(own["things"][name]))
+            if isinstance(thing, Schedule) and not _can_load(thing, own["things"].get(name))
         }
         things = {name: thing for name, thing in self._things.items() if name not in replayed}
         with _keeping_rates([self._things[name].scheduler.optimizer for name in replayed]):
             _load(things, own["things"], "the checkpoint")
-        if replica.model.optimizers and not self._connection.block.lockstep:
-            replica.model.optimizers.own_steps = own.get("own_steps", 0)
+        self._load_own_steps(own)
         if scheduled:
             warnings.warn(
                 "the optimizer has a scheduler, which begins again unless it is given to "
@@ -169,17 +157,14 @@ class Checkpointer:
         if saved_state.random:
             frameworks.set_random_state(own["random"], self._connection.device)
 
-    def _take(self, things: dict[str, Any], saved: dict[str, Any], source: str) -> None:
-        # A scheduler that the script steps once an epoch builds on the rates that it has set.
-        counts_steps = any(map(_is_scheduler, things.values()))
-        with _keeping_rates([] if counts_steps else things.values()):
-            _load(things, saved, source)
-        self._took_over = True
+    def _tree(self, things: dict[str, Any]) -> dict[str, Any]:
+        optimizers = self._replica.model.optimizers
+        tree = {"things": self._state_dicts(things), "shared": list(self._shared())}
+        return tree | {"own_steps": optimizers.own_steps if optimizers else 0}
 
-    def _is_current(self) -> bool:
-        """Whether its optimizer's state is the others', and not what a restart has left it."""
-        stepped = self._slot.steps > self._first_step
-        return stepped or self._took_over or not self._connection.restarts
+    def _load_own_steps(self, tree: dict[str, Any]) -> None:
+        if optimizers := self._replica.model.optimizers:
+            optimizers.own_steps = tree.get("own_steps", 0)
 
     def _shared(self) -> dict[str, Any]:
         """The optimizers, and the schedulers that count steps. One that counts epochs catches up
@@ -243,6 +228,10 @@ def _load(things: dict[str, Any], state_dicts: dict[str, Any], source: str) -> N
             thing.load_state_dict(state_dicts[name])
         except (ValueError, KeyError, RuntimeError) as error:
             raise Error(f"{name} does not fit {source}: {error}") from None
+
+
+def _can_load(thing: Any, state: Any) -> bool:
+    return not isinstance(thing, Schedule) or (state is not None and thing.can_load(state))
 
 
 def _is_scheduler(thing: Any) -> bool:

@@ -1,21 +1,16 @@
 """A worker's membership of a run: connecting to it, asking its controller, and leaving."""
 
-import contextlib
-import faulthandler
 import os
 import signal
-import subprocess
-import sys
-import tempfile
 import threading
 import time
+import warnings
 from typing import Any
 
 import numpy as np
 
 from platoon_like.center.rules import Rule
 from platoon_like.config import entries
-from platoon_like.config.resolve import resolve
 from platoon_like.errors import Error, UsageError
 from platoon_like.hardware import devices
 from platoon_like.ipc import environment, messages
@@ -37,19 +32,14 @@ LEAVE_SECONDS = 30
 class Connection:
     """`rank` and `size` are on this machine. `machines` has those in the whole run."""
 
-    def __init__(self) -> None:
-        device = _requested_device()
-        named, rank = os.environ.get(environment.RUN), os.environ.get(environment.LAUNCHED_RANK)
-        self.launched, self.private = bool(named and rank), not named
-        self._private_controller: subprocess.Popen[bytes] | None = None
-        self.run = RunDir(named) if named else self._start_private_run(device)
+    def __init__(self, run: RunDir, device: str | None, rank: int | None = None) -> None:
+        """Only the launcher gives a `rank`."""
+        self.run, self.launched = run, rank is not None
         self._address = address = self._find_controller()
         self._channel = Channel(address)
         self._released, self._compared = threading.Event(), False
         try:
-            connect = messages.Connect(
-                Process.current(), int(rank) if rank and named else None, device
-            )
+            connect = messages.Connect(Process.current(), rank, device)
             connected: messages.Connected = self._channel.ask(connect, messages.Connected)
             self.block = Block.attach(address.block)
         except Error:
@@ -57,11 +47,10 @@ class Connection:
             if self.launched and self.run.read_summary().ended:
                 raise self._ending() from None
             raise
-        self.rank, self.device, self.restarts = connected.rank, connected.device, connected.restarts
-        self.affinity, self.returning = (
-            connected.affinity,
-            connected.resumed or connected.restarts > 0,
-        )
+        self.rank, self.is_validator = connected.rank, connected.is_validator
+        self.device, self.affinity = connected.device, connected.affinity
+        self.restarts = connected.restarts
+        self.returning = connected.resumed or self.restarts > 0
         self.config = self.run.read_config()
         self.size, self.slot = len(self.config.run.devices), self.block.slots[self.rank]
         self.machines = self.run.machines(self.config)
@@ -71,8 +60,6 @@ class Connection:
         self.timeline = Timeline(self.run, self.config, self.rank) if traced else None
         if self.launched:
             defer_signals(lambda: bool(self.block.interrupted))
-        elif not (self.private or faulthandler.is_enabled()):
-            faulthandler.enable(2)  # as the launcher does, so that a hung worker shows its stack
         threading.Thread(target=self._watch, name="platoon-like-watch", daemon=True).start()
 
     @property
@@ -100,6 +87,12 @@ class Connection:
         """Give the run the script's values for keys that the user has left unset."""
         self.ask(messages.Configure(self.rank, defaults))
         self.config = self.run.read_config()
+
+    def misconfigured(self, text: str, fatal: bool = True) -> None:
+        """The config does not suit the script."""
+        if fatal:
+            raise UsageError(text)
+        warnings.warn(text, stacklevel=1)
 
     def set_seeds(self, offset: int = 0) -> None:
         """A trainer's seed is an offset. It cannot replace run.seed, which a worker that starts
@@ -143,14 +136,10 @@ class Connection:
             return False
         finally:
             self._channel.close()
-            if self._private_controller:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._private_controller.wait(LEAVE_SECONDS)
         return True
 
     def _find_controller(self) -> Address:
-        by_hand = not (self.launched or self.private)
-        deadline = time.monotonic() + PATIENCE_SECONDS * by_hand
+        deadline = time.monotonic() + PATIENCE_SECONDS * (not self.launched)
         while not (self.run.claimed() and (address := self.run.find_controller())):
             if time.monotonic() < deadline:
                 time.sleep(0.02)
@@ -165,8 +154,6 @@ class Connection:
     def _ending(self) -> SystemExit:
         if self.launched:
             return SystemExit(1)  # the launcher says why
-        if self.private:
-            return SystemExit(f"platoon-like: {ControllerGone()}")
         summary = self.run.outcome()
         return SystemExit(
             f"platoon-like: the run in {self.run} has ended ({summary.state}: {summary.reason})"
@@ -185,23 +172,11 @@ class Connection:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def _end_children(self) -> None:
-        for process in [] if self.private else Process.current().descendants():
+        for process in Process.current().descendants():
             process.kill()
 
-    def _start_private_run(self, device: str | None) -> RunDir:
-        device = device or devices.default_devices(1)[0]
-        config = resolve([entries.checked("run.devices", [device])])
-        run = RunDir(tempfile.mkdtemp(prefix="platoon-like-alone-"))
-        run.claim(config)
-        # In a session of its own, so that Ctrl-C at a debugger's prompt does not reach it.
-        command = [sys.executable, "-Pm", "platoon_like.controller", "lone", str(run)]
-        self._private_controller = subprocess.Popen(
-            [*command, str(os.getpid())], stdin=subprocess.DEVNULL, start_new_session=True
-        )
-        return run
 
-
-def _requested_device() -> str | None:
+def requested_device() -> str | None:
     if not (typed := os.environ.get(environment.DEVICE)):
         return None
     device: str = entries.checked("validation.device", typed, environment.DEVICE).value

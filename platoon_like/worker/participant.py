@@ -1,37 +1,49 @@
 """A worker's parts, put together, and their course from connecting to the run to leaving it."""
 
+import faulthandler
 import functools
 import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from platoon_like.center.native import Op
 from platoon_like.errors import Error
-from platoon_like.ipc import messages
-from platoon_like.ipc.block import Halt
+from platoon_like.ipc import environment, messages
+from platoon_like.ipc.block import Halt, Phase
 from platoon_like.ipc.messages import Problem
+from platoon_like.run.directory import RunDir
 from platoon_like.worker import attaching
 from platoon_like.worker.adapters import frameworks
 from platoon_like.worker.adapters.arrays import ArrayModel
 from platoon_like.worker.attachments import Attachments
 from platoon_like.worker.checkpoint import Checkpointer
-from platoon_like.worker.connection import Connection
+from platoon_like.worker.connection import Connection, requested_device
 from platoon_like.worker.data.epochs import Epochs
 from platoon_like.worker.data.progress import Progress
 from platoon_like.worker.data.sampler import Sampler
-from platoon_like.worker.exchange.asynchronous import AsynchronousExchanger
-from platoon_like.worker.exchange.exchanger import Exchanger
-from platoon_like.worker.exchange.lockstep import LockstepExchanger
 from platoon_like.worker.exchange.replica import Replica
-from platoon_like.worker.exchange.rounds import RoundExchanger
+from platoon_like.worker.phases.asynchronous import Asynchronous
+from platoon_like.worker.phases.exchanger import Exchanger, Parts
+from platoon_like.worker.phases.lockstep import Lockstep
+from platoon_like.worker.phases.rounds import Rounds
+from platoon_like.worker.reporting import Reporter
 from platoon_like.worker.settings import LiveSettings
 from platoon_like.worker.signals import ExitGuard
 from platoon_like.worker.validation import Validator
 
 
 class Participant:
+    """A lone script has a subclass, with parts of its own."""
+
+    PHASES: ClassVar[dict[Phase, type[Exchanger]]] = {
+        Phase.ASYNCHRONOUS: Asynchronous,
+        Phase.ROUNDS: Rounds,
+        Phase.LOCKSTEP: Lockstep,
+    }
+    CHECKPOINTER, VALIDATOR = Checkpointer, Validator
+
     def __init__(self) -> None:
         self.open = False
         self._why_closed = "after close()"
@@ -43,13 +55,12 @@ class Participant:
         self.followers: list[Callable[[], None]] = []  # of the run's steps and validations
         ExitGuard(functools.partial(self.close, exiting=True))
         os.register_at_fork(after_in_child=self._disown)
-        self.connection = connection = Connection()
+        self.connection = connection = self._connect(requested_device())
         self.open = True
         self.epochs = Epochs(connection)
         self.sampler = Sampler(connection, self.epochs)
         self.progress = Progress(connection, self.epochs)
         self.settings = LiveSettings(connection)
-        attaching.apply_affinity(connection)
         frameworks.select(connection.device)
         frameworks.seed(connection.config.run.seed)
         self._seeded_pytorch = "torch" in sys.modules
@@ -60,36 +71,24 @@ class Participant:
 
     def attach(self, given: Attachments) -> None:
         connection, epochs, settings = self.connection, self.epochs, self.settings
-        if connection.machines.size > 1 and not (
-            self._seeded_pytorch or isinstance(given.model, ArrayModel)
-        ):
-            warnings.warn(
-                "torch was imported after Worker(), which could not seed it: a random split of "
-                "the data differs between workers",
-                stacklevel=3,
-            )
-        if not connection.private:  # a lone script draws what it would without us
-            frameworks.seed(connection.seed)
-        replica, saved = attaching.attach(connection, settings, given)
-        checkpointer = Checkpointer(connection, replica, given.objects)
-        validator = Validator(connection, epochs, replica, given.validate)
-        kind = RoundExchanger if connection.config.ordered else AsynchronousExchanger
-        shared = connection, epochs, settings, replica, checkpointer, validator
-        exchanger: Exchanger = kind(*shared)
-        if connection.block.lockstep and connection.rank < connection.size:
-            batch = self.sampler.untrained
-            exchanger = LockstepExchanger(*shared, batch=batch, then=exchanger, switch=self._switch)
+        replica, saved = attaching.attach(connection, settings, self._prepare(given))
+        checkpointer = self.CHECKPOINTER(connection, replica, given.objects)
+        validator = self.VALIDATOR(connection, epochs, replica, given.validate)
+        reporter = Reporter(connection, epochs, settings, replica)
+        parts = connection, epochs, settings, replica, checkpointer, validator, reporter
+        self._parts = Parts(*parts, self.sampler.untrained, self._proceed)
         if saved:
             checkpointer.restore(saved)
+        self._phase = self.PHASES[connection.block.phase](self._parts)
         proceed = connection.ask(messages.Ready(connection.rank), messages.Proceed)
         self.replica, self.validator, self.followers = replica, validator, given.followers
-        self.exchanger = self.sampler.exchanger = exchanger
-        settings.follow(given.model.optimizers)
-        exchanger.proceed(proceed)
-        if connection.rank == connection.size:
+        if connection.is_validator:
             validator.serve()
             self.close(None)
             sys.exit(0)
+        self.exchanger = self.sampler.exchanger = self._phase
+        settings.follow(given.model.optimizers)
+        self._proceed(proceed)
         for schedule in given.schedules:
             schedule.catch_up()
         given.model.before_first_step()
@@ -99,15 +98,12 @@ class Participant:
             follow()
 
     def stop_training(self) -> None:
-        exchanger, replica = self.attached("finish"), self.replica
-        assert replica
+        exchanger, replica = self.attached("finish"), self._parts.replica
         self.exchanger = self.sampler.exchanger = None
         self.sampler.expect_a_step()
         replica.resurvey()  # in full: writes to a frozen tensor's `.data` leave no trace
-        if self.connection.private:
-            replica.transfer(Op.PUSH)
         exchanger.wind_up()
-        exchanger.close()
+        self._end_phase()
 
     def await_the_end(self, load_best: bool = False) -> bool:
         """Once it has stopped training. Returns whether this worker is the chosen one."""
@@ -133,7 +129,7 @@ class Participant:
                 raise
             finally:
                 if exchanger:
-                    exchanger.close()
+                    self._end_phase()
                 self._leave(error, exiting)
         return error is not None and Problem.of(error) == self._reported
 
@@ -148,14 +144,50 @@ class Participant:
             raise Error(f"{method}() was called {when}")
         return self.exchanger
 
-    def _switch(self, exchanger: Exchanger) -> None:
-        if self.exchanger:
-            self.exchanger = self.sampler.exchanger = exchanger
+    def _connect(self, device: str | None) -> Connection:
+        run, rank = RunDir(os.environ[environment.RUN]), os.environ.get(environment.LAUNCHED_RANK)
+        connection = Connection(run, device, int(rank) if rank else None)
+        if not connection.launched:
+            attaching.apply_affinity(connection)
+        if not faulthandler.is_enabled():
+            faulthandler.enable(2)  # so that a hung worker shows its stack
+        return connection
+
+    def _prepare(self, given: Attachments) -> Attachments:
+        """For training beside other workers."""
+        connection, unseeded = self.connection, not self._seeded_pytorch
+        if connection.machines.size > 1 and unseeded and not isinstance(given.model, ArrayModel):
+            warnings.warn(
+                "torch was imported after Worker(), which could not seed it: a random split of "
+                "the data differs between workers",
+                stacklevel=4,
+            )
+        if (optimizers := given.model.optimizers) and connection.config.sync.rule != "allreduce":
+            optimizers.require_to_keep_exchanges()
+        frameworks.seed(connection.seed)
+        return given
+
+    def _proceed(self, proceed: messages.Proceed) -> Exchanger:
+        """Only this changes the worker's phase."""
+        if type(self._phase) is not (kind := self.PHASES[proceed.phase]):
+            self._phase.close()
+            self._phase = kind(self._parts)
+            self._phase.pull()
+            self.exchanger = self.sampler.exchanger = self.exchanger and self._phase
+        self._phase.proceed(proceed)
+        return self._phase
+
+    def _end_phase(self) -> None:
+        """From here the script's optimizers are its own again."""
+        self._phase.close()
+        self.settings.end_gain()
 
     def _leave(self, error: BaseException | None, exiting: bool) -> None:
         connection, replica = self.connection, self.replica
         self.open, self.replica, self.validator = False, None, None
         self.followers = []
+        if replica:
+            del self._parts, self._phase  # which hold the model
         self.settings.close()
         # Ctrl-C in one worker started by hand means that it leaves, not that it has failed.
         failed = error is not None and not isinstance(error, KeyboardInterrupt)

@@ -115,8 +115,8 @@ class ByScores(ByMetric):
         self._epochs = epochs
         self._rules, self._first_step = connection.config.validation, connection.slot.steps + 1
         mode = getattr(scheduler, "mode", self._rules.goal)
-        if mode != self._rules.goal and not connection.private:
-            raise UsageError(
+        if mode != self._rules.goal:
+            connection.misconfigured(
                 f"the {self.name} has mode={mode!r}, and it gets validation.metric, which is "
                 f"{self._rules.metric!r} with validation.goal = {self._rules.goal!r}"
             )

@@ -101,7 +101,7 @@ class LiveSettings:
             machines = self._connection.machines
             workers = machines.own if self._dictated else self._training
             gain = functools.partial(recipe.gain, workers, elsewhere=machines.size - machines.own)
-            self._optimizers.set_gain(gain if workers and not self._block.lockstep else None)
+            self._optimizers.set_gain(gain if workers and not now.warming_up else None)
 
     def _pass_on_eta(self) -> None:
         if self._optimizers:

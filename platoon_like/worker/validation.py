@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from platoon_like.errors import Error, UsageError
+from platoon_like.errors import Error
 from platoon_like.ipc import messages
 from platoon_like.ipc.messages import ValidationTask
 from platoon_like.ipc.scores import Metrics, Score
@@ -29,7 +29,6 @@ class Validator:
     ) -> None:
         self._connection, self._epochs = connection, epochs
         self._replica, self._validate = replica, validate
-        self._private_best: dict[str, Bytes] = {}  # since a lone script writes no file
         self._chosen: bool | None = None
         self.able = validate is not None
 
@@ -57,10 +56,7 @@ class Validator:
         assert self._validate, "only those who can validate are asked to"
         connection, model = self._connection, self._replica.model
         start, examples = time.monotonic(), connection.block.examples
-        step, syncs = (
-            self._epochs.steps.current,
-            None if connection.private else connection.block.all_syncs,
-        )
+        step, syncs = self._epochs.steps.current, self._syncs()
         # The mode goes innermost: eval() may rewrite weights, as when it merges adapters.
         with (
             frameworks.keeping_random_state(connection.device),
@@ -84,8 +80,7 @@ class Validator:
             self._connection.timeline.add(Kind.VALIDATE, start)
 
     def load_best(self) -> None:
-        saved, path = self._private_best, self._connection.lead.best
-        if not (saved or path.exists()):
+        if not (saved := self._read_best()):
             warnings.warn(
                 f"no validation has given a finite {self._connection.config.validation.metric}, "
                 "so there is no best to load, and the model holds the final center",
@@ -93,20 +88,23 @@ class Validator:
             )
             return
         weights = HostWeights(self._replica.layout)
-        weights.fill(saved or files.read(path))
+        weights.fill(saved)
         self._replica.copy_in(weights)
 
     def save_best(self, score: Score, weights: HostWeights) -> None:
-        if self._connection.private:
-            self._private_best = {name: blob.data for name, blob in weights.blobs().items()}
-        else:
-            best.write(self._connection.run.best, score, weights)
+        best.write(self._connection.run.best, score, weights)
+
+    def _read_best(self) -> Mapping[str, Bytes]:
+        return files.read(path) if (path := self._connection.lead.best).exists() else {}
+
+    def _syncs(self) -> int | None:
+        """All workers', if the center moves only by those."""
+        return int(self._connection.block.all_syncs)
 
     def _beats(self, score: Score, to_beat: float | None) -> bool:
         rules = self._connection.config.validation
-        # A lone script has no config to name a metric.
-        if rules.metric not in score.metrics and not self._connection.private:
-            raise UsageError(
+        if rules.metric not in score.metrics:
+            self._connection.misconfigured(
                 f"validation.metric is {rules.metric!r}, but the validate function returns "
                 f"{', '.join(map(repr, score.metrics)) or 'nothing'}"
             )

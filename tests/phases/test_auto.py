@@ -15,6 +15,7 @@ from platoon_like.config.resolve import dump, load, resolve
 from platoon_like.controller.period import AutoTau
 from platoon_like.errors import UsageError
 from platoon_like.ipc import messages
+from platoon_like.ipc.block import Phase
 from platoon_like.run.summary import WorkerSummary
 
 
@@ -74,7 +75,7 @@ def test_the_rule_takes_over_when_the_warm_up_ends(sim, rule, then, warmup):
     sim.start(2, sync__rule=rule, sync__warmup=warmup, stop__examples=100, **momentum)
     assert sim.until(lambda: sim.block.examples >= 10)
     assert "warming up by allreduce" in display.status(sim.send(messages.Status()).value())
-    assert sim.until(lambda: not sim.block.lockstep)
+    assert sim.until(lambda: sim.block.phase != Phase.LOCKSTEP)
     sim.send(messages.Stop())
     assert sim.end().state == "finished"
     assert switches(sim) == [40] and sim.added[:8] == [1.5] * 8 and 1.5 not in sim.added[8:]
@@ -93,7 +94,7 @@ def test_a_run_resumes_on_either_side_of_the_switch(sim, at):
     assert sim.until(lambda: sim.block.examples >= at)
     sim.interrupt()
     assert sim.end().state == "interrupted" and len(switches(sim)) == (at == 16)
-    assert sim.start(2).block.lockstep == (at == 4)
+    assert (sim.start(2).block.phase == Phase.LOCKSTEP) == (at == 4)
     assert sim.end().examples == EPOCHS * EXAMPLES and set(sim.trained) == {EPOCHS}
     assert switches(sim) == [15]
 
@@ -102,7 +103,7 @@ def test_a_share_of_no_budget_is_pointed_out(sim):
     sim.script, sim.added = rising, []
     sim.start(2, sync__rule="auto")
     assert sim.until(lambda: sim.block.examples >= 100)
-    assert "without one it never ends" in sim.log and sim.block.lockstep
+    assert "without one it never ends" in sim.log and sim.block.phase == Phase.LOCKSTEP
 
 
 def worker_at(pid, steps, syncs, train, sync, wait=0.0):

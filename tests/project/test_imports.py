@@ -1,6 +1,7 @@
 """Imports point one way: each layer uses only those below it."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -26,8 +27,8 @@ LAYERS = [
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 
 
-def imported_parts(source):
-    """The top-level parts of the package that a module imports, anywhere in its text."""
+def imported(source):
+    """The names that a module imports, anywhere in its text."""
     names = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
@@ -35,7 +36,11 @@ def imported_parts(source):
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, "imports are absolute"
             names += [f"{node.module}.{alias.name}" for alias in node.names]
-    parts = [name.split(".")[1] for name in names if name.startswith("platoon_like.")]
+    return names
+
+
+def imported_parts(source):
+    parts = [name.split(".")[1] for name in imported(source) if name.startswith("platoon_like.")]
     return {part if part in DEPTH else "__init__" for part in parts}
 
 
@@ -51,3 +56,16 @@ def test_a_layer_imports_only_from_those_below_it(part):
 def test_every_part_of_the_package_has_a_layer():
     parts = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
     assert {part.removesuffix(".py") for part in parts} == set(DEPTH)
+
+
+def test_no_modules_import_each_other():
+    modules = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        name: {n if n in modules else n.rpartition(".")[0] for n in imported(path.read_text())}
+        for name, path in modules.items()
+    }
+    assert "platoon_like.center.cuda" in graph["platoon_like.center.store"]
+    graphlib.TopologicalSorter(graph).prepare()  # which raises with the cycle

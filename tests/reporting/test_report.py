@@ -16,6 +16,7 @@ from platoon_like.cli.report.command import report
 from platoon_like.cli.report.comparison import Comparison
 from platoon_like.cli.report.findings import findings
 from platoon_like.cli.report.history import History
+from platoon_like.controller.context import Context
 from platoon_like.controller.members.roster import Mode, Roster
 from platoon_like.controller.reporting.reporter import Reporter
 from platoon_like.ipc.block import Block
@@ -223,9 +224,9 @@ def test_progress_is_dense_at_first_and_a_week_leaves_a_small_file(tmp_path, mon
     run, seconds = runs.write(tmp_path), 0.0
     monkeypatch.setattr(time, "monotonic", lambda: seconds)
     config, block = run.read_config(), Block(started=1)
-    roster, summary = Roster(config, Mode.PRIVATE), runs.summary(state="running")
+    roster, summary = Roster(config, Mode.LONE), runs.summary(state="running")
     reporter = Reporter(
-        run, config, block, roster, Log(run), lambda: replace(summary, seconds=seconds)
+        Context(run, config, block, roster, Log(run)), lambda: replace(summary, seconds=seconds)
     )
     monkeypatch.setattr(reporter, "record", lambda: None)
     while (seconds := seconds + max(0.1, seconds / 300)) < 7 * 86_400:

@@ -5,53 +5,35 @@ import socket
 from msgspec.structs import replace
 
 from platoon_like.config import resolve
-from platoon_like.config.schema import Config
 from platoon_like.controller.center import CenterOwner
 from platoon_like.controller.cluster import messages
 from platoon_like.controller.cluster.messages import AnyMessage, News, Report, Stage, State
 from platoon_like.controller.cluster.network import Network
-from platoon_like.controller.data import DataTracker
-from platoon_like.controller.lifecycle import Ending, Lifecycle
-from platoon_like.controller.lockstep import Lockstep
-from platoon_like.controller.members.roster import Roster, Status
+from platoon_like.controller.context import Context, Part
+from platoon_like.controller.lifecycle import Ending
+from platoon_like.controller.phases.asynchronous import Parts
 from platoon_like.controller.reporting.reporter import summarise
-from platoon_like.controller.settings import LiveSettings
-from platoon_like.controller.validation import Validations
 from platoon_like.errors import Error, UsageError
-from platoon_like.ipc.block import Block
+from platoon_like.ipc.block import Phase
 from platoon_like.ipc.messages import Problem
 from platoon_like.run.summary import WorkerSummary
 
 PARTING_SECONDS = 10  # for the others to hear how this machine has ended
 
 
-class Cluster:
+class Cluster(Part):
     """On one machine it has no network, and nothing to do."""
 
-    def __init__(
-        self,
-        config: Config,
-        block: Block,
-        roster: Roster,
-        center: CenterOwner,
-        data: DataTracker,
-        settings: LiveSettings,
-        validations: Validations,
-        lockstep: Lockstep,
-        lifecycle: Lifecycle,
-    ) -> None:
-        self._config, self._block, self._roster, self._center = config, block, roster, center
-        self._data, self._settings, self._validations = data, settings, validations
-        self._lockstep, self._lifecycle = lockstep, lifecycle
-        self._machines = machines = roster.machines
-        self._network = (
-            Network(config.cluster, machines, block, center) if machines.several else None
-        )
+    def __init__(self, context: Context, center: CenterOwner, parts: Parts) -> None:
+        super().__init__(context)
+        self._center, self._data, self._settings = center, parts.data, parts.settings
+        self._validations, self._lifecycle = parts.validations, parts.lifecycle
+        self._others = self._roster.others
+        self._network = Network(context, center) if self._machines.several else None
         self._reports: dict[int, Report] = {}  # the latest from each other machine
         self._states: dict[int, State] = {}
         self._told: dict[type, object] = {}  # what the latest message of each kind was about
-        self._results_told = len(validations.results)
-        self.started = not machines.several
+        self._results_told = len(self._validations.results)
 
     @property
     def progress(self) -> float:
@@ -79,12 +61,13 @@ class Cluster:
             self._report()
 
     def receive(self) -> None:
-        self._roster.others_await_gradients = bool(self._network and self._network.awaited)
+        self._others.await_gradients = bool(self._network and self._network.awaited)
         try:
             while self._network and not self._network.inbox.empty():
                 self._hear(self._network.inbox.get())
-            if self._network and not (self._lifecycle.ended or self._lifecycle.interruption):
-                self._require_sound()
+            going_on = self._network and not (self._lifecycle.ended or self._lifecycle.interruption)
+            if going_on and self._roster.training_over() and not self._others.started:
+                raise Error("the script ended without calling Worker().attach()")
         except Error as error:
             self._lifecycle.fail(Problem.of(error))
 
@@ -99,7 +82,7 @@ class Cluster:
             )
             self._results_told = len(self._validations.results)
             self._post(messages.Validated(validated, self._validations.best))
-        if leads and self.started and self._is_new(messages.Set, self._settings.sync):
+        if leads and self._others.started and self._is_new(messages.Set, self._settings.sync):
             self._post(messages.Set(self._settings.sync))
         if lifecycle.ended or lifecycle.interruption:
             if self._is_new(Ending, True):
@@ -123,7 +106,7 @@ class Cluster:
 
     def _state(self) -> State:
         roster, center = self._roster, self._center
-        if not self.started:
+        if not self._others.started:
             has_center = center.filled if self._machines.leads else center.location
             stage = Stage.READY if center.location and has_center else Stage.STARTING
         elif roster.training_over() and self._has_trained_on_all():
@@ -132,7 +115,7 @@ class Cluster:
             stage = Stage.READY
         else:
             stage = Stage.TRAINING if roster.training() else Stage.PAUSED
-        return State(stage, self._lockstep.active)
+        return State(stage, self._block.phase == Phase.LOCKSTEP)
 
     def _has_trained_on_all(self) -> bool:
         """The lead looks after its last checkpoint. Another machine must fail before that."""
@@ -144,18 +127,6 @@ class Cluster:
             return False
         return True
 
-    def _require_sound(self) -> None:
-        roster = self._roster
-        if roster.training_over() and not self.started:
-            raise Error("the script ended without calling Worker().attach()")
-        returning = any(m.relaunches and m.status < Status.TRAINING for m in roster.workers())
-        deserted = returning and not roster.at(Status.TRAINING, Status.WAITING)
-        if self._lockstep.active and self._lifecycle.state == "running" and deserted:
-            raise Error(
-                "no worker that averages gradients is left on this machine to hand a restarted "
-                "one its state; --resume goes on"
-            )
-
     def _hear(self, news: News) -> None:
         others = [machine for machine in news.joined if machine != self._machines.index]
         for machine, message in news.messages:
@@ -165,10 +136,10 @@ class Cluster:
             report = self._reports[machine]
             self._data.note_joined(machine, report.place, report.examples)
         if news.started:
-            self.started = self._center.filled = True
-        self._roster.others_done |= news.finished and self._machines.leads
-        waiting = Stage.OVER if self.started else Stage.READY
-        self._roster.others_wait = any(s.stage is waiting for s in self._states.values())
+            self._others.started = self._center.filled = True
+        self._others.done |= news.finished and self._machines.leads
+        waiting = Stage.OVER if self._others.started else Stage.READY
+        self._others.wait = any(s.stage is waiting for s in self._states.values())
         if news.failure:
             self._give_up(news.failure)
 
@@ -176,7 +147,7 @@ class Cluster:
         match message:
             case State():
                 self._states[machine] = message
-                self._lockstep.cut_short |= message.stage > Stage.READY and not message.lockstep
+                self._others.warmed_up |= message.stage > Stage.READY and not message.lockstep
             case Report():
                 self._reports[machine] = message
                 self._require_same_data(machine, message)
@@ -189,7 +160,7 @@ class Cluster:
                 self._validations.best = message.best
             case Ending(state="finished"):
                 self._lifecycle.stop(message.reason)
-                self._roster.others_done = True
+                self._others.done = True
             case Ending():
                 self._give_up(replace(message, reason=f"machine {machine}: {message.reason}"))
 
@@ -208,7 +179,8 @@ class Cluster:
             self._data.learn_digest(theirs.digest)
 
     def _report(self) -> None:
-        data, (place, examples) = self._data, self._data.place(self.own_workers())
+        data = self._data
+        place, examples = data.place(self.own_workers(), self._block.phase == Phase.LOCKSTEP)
         self._post(Report(place, examples, self._own_progress(), data.epoch_examples, data.digest))
 
     def _own_progress(self) -> float:

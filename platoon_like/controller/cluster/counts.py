@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from platoon_like.center import native
 from platoon_like.config.machines import Machines
 from platoon_like.controller.cluster.messages import Contribution
 from platoon_like.ipc.block import Block
@@ -37,7 +36,9 @@ class Counts:
         return new
 
     def add_examples(self, talk: Sequence[Contribution]) -> None:
-        native.add(self._block.address_of("examples"), self.new_examples(talk))
+        if new := self.new_examples(talk):
+            self._block.others_examples += new
+            self._block.notify()  # something may have fallen due
 
     def add_steps(self, talk: Sequence[Contribution]) -> None:
         """The run's step is read as this machine's steps over its workers. So it is given what it

@@ -10,15 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from platoon_like.center import native
-from platoon_like.config.machines import Machines, require_same
-from platoon_like.config.schema import Cluster
+from platoon_like.config.machines import require_same
 from platoon_like.controller.center import CenterOwner
 from platoon_like.controller.cluster.counts import Counts
 from platoon_like.controller.cluster.messages import AnyMessage, Contribution, Model, News, Stage
 from platoon_like.controller.cluster.plan import Action, Plan
+from platoon_like.controller.context import Context, Part
 from platoon_like.controller.lifecycle import Ending
 from platoon_like.errors import UsageError
-from platoon_like.ipc.block import Block
 from platoon_like.ipc.messages import Problem
 from platoon_like.ipc.notes import Note, combine
 
@@ -26,27 +25,27 @@ TALK_SECONDS = 0.1  # at most, between two talks
 POLL_SECONDS = 0.002
 
 
-class Network:
+class Network(Part):
     """In a talk every machine sends its contribution to all. `Plan` says what follows from it."""
 
-    def __init__(
-        self, config: Cluster, machines: Machines, block: Block, center: CenterOwner
-    ) -> None:
-        self._config, self._machines, self._block, self._center = config, machines, block, center
-        self._plan, self._counts = Plan(machines.workers, config.every), Counts(block, machines)
+    def __init__(self, context: Context, center: CenterOwner) -> None:
+        super().__init__(context)
+        self._center, self._every = center, self._config.cluster.every
+        self._plan = Plan(self._machines.workers, self._every)
+        self._counts = Counts(self._block, self._machines)
         self._models: dict[int, Model] = {}
         self._summing_at, self._talked_at = 1, 0  # the latter in this machine's steps
         self.outbox = queue.SimpleQueue[AnyMessage]()
         self.inbox = queue.SimpleQueue[News]()
         self.awaited = False  # other machines have gradients, and this one has none yet
         self.parted = threading.Event()
-        threading.Thread(target=self._run, name="network", daemon=True).start()
+        threading.Thread(target=self._serve, name="network", daemon=True).start()
 
-    def _run(self) -> None:
+    def _serve(self) -> None:
         try:
             from platoon_like.controller.cluster.link import Link  # PyTorch is slow to import
 
-            self._link = Link(self._machines, self._config.timeout_seconds)
+            self._link = Link(self._machines, self._config.cluster.timeout_seconds)
             while self._talk():
                 self._pause()
         except Exception as error:
@@ -59,7 +58,7 @@ class Network:
     def _pause(self) -> None:
         """A machine with nothing to do waits in a talk, and so delays nobody."""
         states, deadline = self._plan.states, time.monotonic() + TALK_SECONDS
-        own, due = states[self._machines.index], self._config.every * self._machines.own
+        own, due = states[self._machines.index], self._every * self._machines.own
         if own.averages:
             self._block.summing.wait_for(self._summing_at)
         elif own.stage is Stage.TRAINING or all(s.stage is not Stage.TRAINING for s in states):
@@ -80,7 +79,7 @@ class Network:
         self._models |= {j: message for j, message in news.messages if isinstance(message, Model)}
         action, self.awaited = self._plan.next(talk), not note and any(t.note for t in talk)
         # Workers in lockstep count the examples themselves, from the notes.
-        if not self._block.lockstep or self._plan.states[self._machines.index].stage is Stage.OVER:
+        if not self._block.in_rounds or self._plan.states[self._machines.index].stage is Stage.OVER:
             counts.add_examples(talk)
             counts.add_steps(talk)
         self._act(action, talk, notes, news)

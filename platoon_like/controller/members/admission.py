@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from platoon_like.config.schema import Config
 from platoon_like.controller.center import CenterOwner
+from platoon_like.controller.context import Context, Part
 from platoon_like.controller.lifecycle import Lifecycle
-from platoon_like.controller.members.roster import Member, Mode, Roster, Status
+from platoon_like.controller.members.roster import Member, Mode, Status
 from platoon_like.controller.reporting.reporter import Reporter
 from platoon_like.controller.settings import LiveSettings
 from platoon_like.controller.validation import require_function
@@ -16,20 +16,18 @@ from platoon_like.ipc import messages
 from platoon_like.ipc.channel import Caller
 
 
-class Admission:
+class Admission(Part):
     def __init__(
         self,
-        config: Config,
-        roster: Roster,
+        context: Context,
         center: CenterOwner,
         settings: LiveSettings,
         lifecycle: Lifecycle,
         reporter: Reporter,
-        saved_state: Callable[[int, bool], messages.SavedState | None],
     ) -> None:
-        """`saved_state` takes a rank, and whether the run has yet to start."""
-        self._config, self._roster, self._center, self._settings = config, roster, center, settings
-        self._lifecycle, self._reporter, self._saved_state = lifecycle, reporter, saved_state
+        super().__init__(context)
+        self._center, self._settings = center, settings
+        self._lifecycle, self._reporter = lifecycle, reporter
 
     def connect(self, request: messages.Connect) -> messages.Connected:
         roster, center = self._roster, self._center
@@ -39,7 +37,12 @@ class Admission:
         self._reporter.connected(member)
         affinity = center.placement.affinity(member.rank, member.device)
         return messages.Connected(
-            member.rank, member.device, member.restarts, affinity, center.resumed
+            member.rank,
+            member.is_validator,
+            member.device,
+            member.restarts,
+            affinity,
+            center.resumed,
         )
 
     def handle(self, member: Member, request: messages.Arrival, caller: Caller) -> None:
@@ -62,30 +65,32 @@ class Admission:
                 self._roster.move(member, Status.READY, caller)
                 self._center.filled = True
 
-    def advance(self, proceed: messages.Proceed | None) -> None:
-        """`proceed` is the answer to those who are ready, if they may come in now."""
-        roster, lifecycle = self._roster, self._lifecycle
-        late, stopping = lifecycle.state != "starting", lifecycle.reason is not None
-        # Nobody will start a worker by hand for a run that is stopping.
-        awaited = [] if late or (stopping and not roster.launched) else roster.awaited_at_start()
-        for member in roster.at(Status.ATTACHING):
-            if self._center.filled or self._may_provide(member, awaited):
-                saved = (
-                    self._saved_state(member.rank, not late) if member.rank < roster.size else None
-                )
-                member.answer(
-                    messages.Attached(self._center.handle, not self._center.filled, saved)
-                )
-                roster.move(member, Status.LOADING)
-        if proceed and not awaited:
-            for member in roster.at(Status.READY):
-                member.answer(replace(proceed, pull=late))
-                roster.move(member, Status.TRAINING)
-        if roster.training():
-            lifecycle.start()
+    def load(self, saved_state: Callable[[int, bool], messages.SavedState | None]) -> None:
+        """Hand out the center. `saved_state` takes a rank, and whether the run has yet to start."""
+        center, starting = self._center, self._lifecycle.state == "starting"
+        for member in self._roster.at(Status.ATTACHING):
+            if center.filled or self._may_provide(member):
+                saved = None if member.is_validator else saved_state(member.rank, starting)
+                member.answer(messages.Attached(center.handle, not center.filled, saved))
+                self._roster.move(member, Status.LOADING)
 
-    def _may_provide(self, member: Member, awaited: list[Member]) -> bool:
+    def let_in(self, proceed: Callable[[Member], messages.Proceed]) -> None:
+        """Those who are ready begin to train, unless they start together with one that is not."""
+        late = self._lifecycle.state != "starting"
+        for member in [] if self._awaited() else self._roster.at(Status.READY):
+            member.answer(replace(proceed(member), pull=late))
+            self._roster.move(member, Status.TRAINING)
+        if self._roster.training():
+            self._lifecycle.start()
+
+    def _awaited(self) -> list[Member]:
+        """Nobody will start a worker by hand for a run that is stopping."""
+        lifecycle, roster = self._lifecycle, self._roster
+        in_vain = lifecycle.reason is not None and not roster.launched
+        return roster.awaited_at_start() if lifecycle.state == "starting" and not in_vain else []
+
+    def _may_provide(self, member: Member) -> bool:
         """The center is the weights of the first to attach or, in an ordered run, rank 0's."""
         first = self._roster.members[0]
-        in_turn = member is first or not (self._config.starts_together and first in awaited)
-        return in_turn and self._roster.machines.leads and not self._roster.at(Status.LOADING)
+        in_turn = member is first or not (self._config.starts_together and first in self._awaited())
+        return in_turn and self._machines.leads and not self._roster.at(Status.LOADING)

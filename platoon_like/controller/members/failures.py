@@ -1,9 +1,10 @@
 """A worker's way out. However it fails, there is one Failure, and the policy decides."""
 
-from platoon_like.controller.data import DataTracker
+from platoon_like.controller.context import Context, Part
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.members.policy import Action, Failure, FailurePolicy, Kind
-from platoon_like.controller.members.roster import Member, Roster, Status
+from platoon_like.controller.members.roster import Member, Status
+from platoon_like.controller.phases import Phases
 from platoon_like.controller.reporting.reporter import Reporter
 from platoon_like.controller.validation import Validations
 from platoon_like.ipc import messages
@@ -11,19 +12,19 @@ from platoon_like.ipc.messages import Problem
 from platoon_like.system.process import describe_exit
 
 
-class Failures:
+class Failures(Part):
     """Under the launcher, a failure is settled once the worker's process has ended."""
 
     def __init__(
         self,
-        policy: FailurePolicy,
-        roster: Roster,
-        data: DataTracker,
+        context: Context,
+        phases: Phases,
         validations: Validations,
         lifecycle: Lifecycle,
         reporter: Reporter,
     ) -> None:
-        self._policy, self._roster, self._data = policy, roster, data
+        super().__init__(context)
+        self._policy, self._phases = FailurePolicy(self._config.run, self._roster), phases
         self._validations, self._lifecycle, self._reporter = validations, lifecycle, reporter
         self._losses: dict[Member, tuple[int, int]] = {}  # steps lost, and batches passed on
         self.pending: dict[Member, Failure] = {}  # known before the process has ended
@@ -73,8 +74,8 @@ class Failures:
     def _vacate(self, member: Member, status: Status) -> None:
         if member.present:
             self._validations.abandon(member)
-            losses, failure = self._data.take_back(member), self.pending.get(member)
-            if member.status is Status.TRAINING and member.rank < self._roster.size:
+            losses, failure = self._phases.current.take_back(member), self.pending.get(member)
+            if member.status is Status.TRAINING and not member.is_validator:
                 self._losses[member] = losses
             self._reporter.leave(member, failure.problem if failure else None)
         self._roster.move(member, status)

@@ -35,7 +35,7 @@ class FailurePolicy:
         self._config, self._roster = config, roster
 
     def decide(self, failure: Failure, stage: Stage) -> Action:
-        member, trains = failure.member, failure.member.rank < self._roster.size
+        member, trains = failure.member, not failure.member.is_validator
         alone = trains and not self._others_remain(member)
         if stage is Stage.ENDED:  # code after finish(), such as an export, is part of the work
             after_finish = trains and failure.status >= Status.RELEASED

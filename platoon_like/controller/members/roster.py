@@ -54,6 +54,7 @@ class Member:
     rank: int
     device: str
     status: Status
+    is_validator: bool = False  # the dedicated one, which does not train
     process: Process = NO_PROCESS
     reply: Caller | None = None  # while it waits for the controller
     validates: bool = False
@@ -89,6 +90,17 @@ class Member:
         return self.seconds + (0.0 if self.since is None else time.monotonic() - self.since)
 
 
+@dataclass
+class Others:
+    """What is known of the run's other machines."""
+
+    started: bool  # and all have the same center
+    done: bool  # and all their work is in this center
+    wait: bool = False  # one does, at the run's start or at its end
+    await_gradients: bool = False
+    warmed_up: bool = False
+
+
 class Roster:
     """Ranks 0 to size - 1 train, and rank `size` is the dedicated validator, if there is one.
 
@@ -105,17 +117,15 @@ class Roster:
         """`earlier` is the workers of the checkpoint that the run resumes from."""
         self._config, self.mode, self.launched = config, mode, mode is Mode.LAUNCHED
         self.size, self.machines = len(config.run.devices), machines or Machines.single(config)
-        self.others_wait = False  # another machine does, at the run's start or at its end
-        self.others_await_gradients = False
-        self.others_done = not self.machines.several  # and all their work is in this center
+        self.others = Others(started=not self.machines.several, done=not self.machines.several)
         status = Status.STARTING if self.launched else Status.GONE
-        self.members = [Member(rank, device, status) for rank, device in enumerate(config.devices)]
+        self.members = [Member(r, d, status, r == self.size) for r, d in enumerate(config.devices)]
         for member, saved in ((self.members[w.rank], w) for w in earlier if w.rank < self.size):
             member.restarts, member.seconds = saved.restarts, saved.seconds
 
     def name(self, member: Member) -> str:
         rank = self.machines.rank(member.rank)
-        return "the validator" if member.rank == self.size else f"worker {rank}"
+        return "the validator" if member.is_validator else f"worker {rank}"
 
     def admit(self, process: Process, rank: int | None, device: str | None) -> Member:
         """The launcher gives ranks. Without it, a newcomer takes a vacant one."""
@@ -136,7 +146,8 @@ class Roster:
 
     def replace(self, old: Member) -> Member:
         """Expect a new process in the rank of one that is gone."""
-        new = Member(old.rank, self._config.devices[old.rank], Status.STARTING, old.process)
+        device = self._config.devices[old.rank]
+        new = Member(old.rank, device, Status.STARTING, old.is_validator, old.process)
         new.connections, new.restarts, new.relaunches = (
             old.connections,
             old.restarts,
@@ -156,7 +167,7 @@ class Roster:
         member.status, member.reply, member.seconds = status, reply, member.seconds_so_far()
         member.since = time.monotonic() if status is Status.TRAINING else None
         member.began |= status is Status.TRAINING
-        member.done |= status is (Status.IDLE if member.rank < self.size else Status.RELEASED)
+        member.done |= status is (Status.RELEASED if member.is_validator else Status.IDLE)
 
     def at(self, *statuses: Status) -> list[Member]:
         return [member for member in self.members if member.status in statuses]
@@ -174,13 +185,13 @@ class Roster:
         """Those who may be asked to validate: the dedicated one alone, while it is there."""
         at_work = self.at(Status.TRAINING, Status.IDLE) if self.machines.leads else []
         able = [m for m in at_work if (m.rank == 0 if m.paced else m.validates)]
-        return [member for member in able if member.rank == self.size] or able
+        return [member for member in able if member.is_validator] or able
 
     def awaited_at_start(self) -> list[Member]:
         """Those who start together with the others, and do not hold the center yet."""
         absent = [m for m in self.members if not Status.READY <= m.status < Status.LEFT]
         if not self.launched:
-            return [m for m in absent if m.rank < self.size and self._config.starts_together]
+            return [m for m in absent if not m.is_validator and self._config.starts_together]
         patient = self._config.run.deterministic  # else a restarted worker enters late
         return [m for m in absent if m.may_work and (patient or not m.relaunches)]
 
@@ -190,11 +201,11 @@ class Roster:
 
     def all_over(self) -> bool:
         """Whether training is over on every machine."""
-        return self.others_done and self.training_over()
+        return self.others.done and self.training_over()
 
     def _vacancy(self, device: str | None) -> Member:
         """On the device that the newcomer asks for, if possible."""
         if not (vacant := self.at(Status.GONE)):
             raise Error(f"the run already has all its workers ({self.size})")
         suited = [m for m in vacant if device in (None, self._config.devices[m.rank])] or vacant
-        return min(suited, key=lambda member: (member.rank == self.size, member.connections > 0))
+        return min(suited, key=lambda member: (member.is_validator, member.connections > 0))

@@ -9,19 +9,18 @@ import os
 import time
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from platoon_like.config.schema import Config
+from platoon_like.controller.context import Context, Part
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.members.failures import Failures
 from platoon_like.controller.members.policy import Kind
-from platoon_like.controller.members.roster import Member, Roster, Status
+from platoon_like.controller.members.roster import Member, Status
+from platoon_like.controller.phases import Phases
 from platoon_like.controller.validation import Validations
-from platoon_like.ipc.block import Block
 from platoon_like.ipc.messages import Problem
-from platoon_like.run.log import Log
 
 LONGEST_TICK = 0.5  # of a longer gap, the rest is time when the controller did not run either
 FIRST_VALIDATION = 10  # times the limit, since nothing says how long a validation should take
-IN_LOCKSTEP = 10  # times the limit, since one worker may evaluate or save in its loop, as under DDP
+FOR_GRADIENTS = 10  # times the limit, since one worker may evaluate in its loop, as under DDP
 
 Place = tuple[Member, Hashable]  # and something that changes whenever the member gets further
 
@@ -50,19 +49,18 @@ class Stopwatch:
         return [(member, seconds) for (member, _), seconds in self.seconds.items()]
 
 
-class Watchdog:
+class Watchdog(Part):
     def __init__(
         self,
-        config: Config,
-        block: Block,
-        roster: Roster,
+        context: Context,
+        phases: Phases,
         validations: Validations,
         lifecycle: Lifecycle,
         failures: Failures,
-        log: Log,
     ) -> None:
-        self._config, self._block, self._roster, self._log = config, block, roster, log
-        self._validations, self._lifecycle, self._failures = validations, lifecycle, failures
+        super().__init__(context)
+        self._phases, self._validations = phases, validations
+        self._lifecycle, self._failures = lifecycle, failures
         self._frozen, self._quiet, self._overdue = Stopwatch(), Stopwatch(), Stopwatch()
         self._awaited = Stopwatch()
         self._longest_pause = self._longest_start = 0.0  # that a worker has come back from
@@ -90,8 +88,7 @@ class Watchdog:
             for lock in self._block.locks.stripes[:stripes]
         ]
         yield from ((by_pid[pid], place) for pid, place in blockers(holders) if pid in by_pid)
-        in_rounds = self._config.ordered or self._block.lockstep
-        needed = in_rounds or any(worker.reply for worker in self._roster.workers())
+        needed = self._block.in_rounds or any(worker.reply for worker in self._roster.workers())
         for member in stopped if len(live) > 1 else []:
             if needed or self._validations.began(member):
                 yield member, "stopped"
@@ -112,7 +109,7 @@ class Watchdog:
         for member, seconds in self._overdue.update(p for p in busy if self._is_overdue(p[0])):
             self._end_if_hung(member, seconds, self._limit(member))
         for member, seconds in self._awaited.update(p for p in busy if self._owes_gradients(p[0])):
-            self._end_if_hung(member, seconds, IN_LOCKSTEP * self._limit(member))
+            self._end_if_hung(member, seconds, FOR_GRADIENTS * self._limit(member))
 
     def _end_if_hung(self, member: Member, seconds: float, limit: float) -> None:
         if seconds > limit:
@@ -122,12 +119,8 @@ class Watchdog:
             member.process.abort()
 
     def _owes_gradients(self, member: Member) -> bool:
-        roster, slots = self._roster, self._block.slots
-        in_loop = not (slots[member.rank].loop_ended or self._validations.began(member))
-        if not (self._block.lockstep and in_loop and member in roster.training()):
-            return False
-        waiting = (m.reply or slots[m.rank].awaits_peers for m in roster.training())
-        return roster.others_await_gradients or any(waiting)
+        in_loop = not (self._block.slots[member.rank].loop_ended or self._validations.began(member))
+        return in_loop and self._phases.current.awaits_gradients(member)
 
     def _runs_its_script(self, member: Member) -> bool:
         waits = member.reply or self._block.slots[member.rank].awaits_peers
@@ -169,7 +162,7 @@ class Watchdog:
 
     def _others_wait(self) -> bool:
         """At the run's start, or at its end."""
-        if self._roster.others_wait:
+        if self._roster.others.wait:
             return True
         if self._lifecycle.state == "starting":
             return any(member.reply for member in self._roster.members)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from platoon_like.center.layout import Layout
 from platoon_like.center.store import Handle
 from platoon_like.config.schema import Config, Stop, Sync
-from platoon_like.controller.members.roster import Member, Mode, Roster
+from platoon_like.controller.context import Context, Part
+from platoon_like.controller.members.roster import Member, Mode
 from platoon_like.controller.reporting import advice
 from platoon_like.errors import Error
 from platoon_like.hardware.machine import format_ranges
@@ -17,8 +18,6 @@ from platoon_like.ipc.block import Block
 from platoon_like.ipc.environment import RUN
 from platoon_like.ipc.scores import Score, describe
 from platoon_like.run import events
-from platoon_like.run.directory import RunDir
-from platoon_like.run.log import Log
 from platoon_like.run.summary import Summary, WorkerSummary
 
 if TYPE_CHECKING:
@@ -50,25 +49,17 @@ def summarise(member: Member, block: Block) -> WorkerSummary:
     )
 
 
-class Reporter:
-    def __init__(
-        self,
-        run: RunDir,
-        config: Config,
-        block: Block,
-        roster: Roster,
-        log: Log,
-        summary: Callable[[], Summary],
-    ) -> None:
-        self._run, self._config, self._block, self._roster = run, config, block, roster
-        self._log, self._summary = log, summary
-        self.say, self.warn = log.say, log.warn
+class Reporter(Part):
+    def __init__(self, context: Context, summary: Callable[[], Summary]) -> None:
+        super().__init__(context)
+        self._summary, log = summary, self._log
+        self.say, self.inform, self.warn = log.say, log.inform, log.warn
         self._scripts: dict[int, messages.FirstStep] = {}
         self._tensorboard: TensorBoard | None = None
         self._summarised = self._announced = self._due_at = time.monotonic()
 
     def start(self, resumed: bool) -> None:
-        config, summary, mode = self._config, self._summary(), self._roster.mode
+        config, summary = self._config, self._summary()
         self._log.event(
             events.Start(os.getpid(), config.run.devices, summary.sync, resumed, summary.examples)
         )
@@ -76,18 +67,15 @@ class Reporter:
             from platoon_like.controller.reporting.tensorboard import TensorBoard  # needs the extra
 
             self._tensorboard = TensorBoard(self._run.path / "tensorboard", summary.examples)
-        if mode is Mode.LONE:
-            self.say("running alone, with no averaging and no files kept; see `platoon-like run`")
-            return
         since = f", resumed at {summary.examples:,} examples" if resumed else ""
-        self.say(f"run in {self._run}{since}: {_character(config)}")
-        if (machines := self._roster.machines).several:
+        self.inform(f"run in {self._run}{since}: {_character(config)}")
+        if (machines := self._machines).several:
             first, count = machines.rank(0), len(machines.workers)
             ranks = format_ranges(range(first, first + machines.own))
             self.say(f"machine {machines.index} of {count}, with ranks {ranks} of {machines.size}")
         if config.stop == Stop() and not config.stops_on_scores:
-            self.say("no [stop] is set: the run goes on until its script ends or it is stopped")
-        if mode is Mode.BY_HAND:
+            self.inform("no [stop] is set: the run goes on until its script ends or it is stopped")
+        if self._roster.mode is Mode.BY_HAND:
             self.say(f"waiting for workers; start each with {RUN}={self._run}")
 
     def connected(self, member: Member) -> None:
@@ -97,23 +85,23 @@ class Reporter:
 
     def center(self, handle: Handle, layout: Layout) -> None:
         self._log.event(events.Center(handle.location, handle.size))
-        self.say(f"center: {handle.size / 1e6:,.2f} MB on {handle.location}", in_private=False)
+        self.inform(f"center: {handle.size / 1e6:,.2f} MB on {handle.location}")
         if frozen := len(layout.frozen):
             text = f"frozen tensors, which are in neither the center nor its files: {frozen}"
-            self.say(text, in_private=False)
+            self.inform(text)
 
     def first_step(self, script: messages.FirstStep) -> None:
         """Only now are the optimizer's rate and the batch size known."""
         if not self._scripts:
-            sync, workers, batch = self._summary().sync, self._roster.machines.size, script.batch
+            sync, workers, batch = self._summary().sync, self._machines.size, script.batch
             text = str(sync)
             if self._config.sync.kind.outer:
                 text += " outer_lr={:g} outer_momentum={:g}".format(*self._config.sync.outer)
             text += f"; effective batch {workers * batch} ({workers} x {batch})"
             self._log.event(events.FirstStep(sync, batch))
-            self.say(text, in_private=False)
-            for remark in advice.opening(self._config, self._roster.machines, script):
-                self.say(remark, in_private=False)
+            self.inform(text)
+            for remark in advice.opening(self._config, self._machines, script):
+                self.inform(remark)
         self._scripts[script.rank] = script
 
     def warmed_up(self) -> None:
@@ -164,7 +152,7 @@ class Reporter:
             f"restart {successor.relaunches} of {allowed}" if successor else "going on without it"
         )
         self.say(f"warning: {self._roster.name(member)}: {problem.message}{lost}; {fate}")
-        if successor and self._config.run.deterministic and member.rank < self._roster.size:
+        if successor and self._config.run.deterministic and not member.is_validator:
             self.warn("after a restart, this run will not repeat bit for bit")
 
     def record(self) -> None:
@@ -196,12 +184,12 @@ class Reporter:
             self._plot(summary)
         self._log.event(events.End(summary.state, summary.reason))
         if summary.state == "finished":
-            self.say(f"finished ({summary.reason}): {_pace(summary)}", in_private=False)
+            self.inform(f"finished ({summary.reason}): {_pace(summary)}")
         else:
-            self.say(f"{summary.state}: {summary.reason}", in_private=False)
+            self.inform(f"{summary.state}: {summary.reason}")
         if summary.best and summary.state != "failed":
-            path = self._run.lead(self._roster.machines).best
-            self.say(f"best: {summary.best}, in {path}", in_private=False)
+            path = self._run.lead(self._machines).best
+            self.inform(f"best: {summary.best}, in {path}")
 
     def _plot(self, summary: Summary) -> None:
         self._log.event(events.Progress(summary.examples, summary.seconds, summary.workers))
@@ -218,7 +206,7 @@ def _character(config: Config) -> str:
         waits = "workers wait for each other, and exchange in rank order"
     else:
         waits = "asynchronous: no worker waits for another"
-    if config.sync.warmup and config.sync.rule != "allreduce":
+    if config.sync.has_warmup:
         waits = f"after its warm-up {waits}"
     return f"{config.sync.rule}, {'deterministic, ' * config.run.deterministic}{waits}"
 

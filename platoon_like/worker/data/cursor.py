@@ -1,6 +1,5 @@
 """Where a worker's next batch comes from. A position is epoch × examples an epoch + offset."""
 
-import time
 from typing import NamedTuple
 
 from platoon_like.center import native
@@ -8,12 +7,11 @@ from platoon_like.ipc import messages
 from platoon_like.ipc.block import Span
 from platoon_like.worker.connection import Connection
 
-PADDING = (0, 0)  # for a worker in lockstep, when a step has fewer examples than there are workers
-POLL_SECONDS = 0.001
+PADDING = (0, 0)  # for a share of a step that has fewer examples than there are workers
 
 
 class Shares(NamedTuple):
-    """An epoch, cut so that each worker in lockstep has a batch for each of its steps."""
+    """An epoch, cut so that all workers take the same steps and have a batch for each."""
 
     epoch_size: int
     batch_size: int
@@ -78,7 +76,7 @@ class SharedCursor:
         return None
 
     def take_share(self, epoch: int, shares: Shares) -> Span | None:
-        """As `take`, for a worker in lockstep."""
+        """As `take`, but no more than this worker's share."""
         if epoch != self._shared_epoch:
             self._shared_epoch, self._steps, self._takes_the_rest = epoch, 0, False
         if self._takes_the_rest:
@@ -89,22 +87,15 @@ class SharedCursor:
         size = share[1] - share[0]
         return self.take(epoch, shares.epoch_size, size) if size else PADDING
 
-    def reopen(self, epoch: int, shares: Shares) -> bool:
-        """Whether to go on in an epoch after its own share, since another's was not taken."""
-        if epoch != self._shared_epoch or self._takes_the_rest:
-            return False
-        end = epoch * shares.epoch_size + shares.examples
-        while self.position < end and self._others_are_drawing(shares.workers):
-            self._connection.check()
-            time.sleep(POLL_SECONDS)
-        self._takes_the_rest = self.position < end
-        return self._takes_the_rest
+    def is_open(self, epoch: int, shares: Shares) -> bool:
+        """Whether this worker has had its share of that epoch, and another's is not taken."""
+        shared = epoch == self._shared_epoch and not self._takes_the_rest
+        return shared and self.position < epoch * shares.epoch_size + shares.examples
 
-    def _others_are_drawing(self, workers: int) -> bool:
-        """While gradients accumulate, they may have yet to take their batches for this step."""
-        block, in_step = self._block, self._slot.taken > self._slot.trained
-        whole = block.lockstep and block.group_size == workers and not block.locks.cancelled
-        return bool(in_step and whole and not any(s.awaits_peers for s in block.slots[:workers]))
+    def reopen(self, epoch: int, shares: Shares) -> bool:
+        """If so, it goes on to take that."""
+        self._takes_the_rest |= (is_open := self.is_open(epoch, shares))
+        return is_open
 
 
 class RoundRobin:
@@ -141,8 +132,10 @@ class RoundRobin:
         self._drawn = first + (shares.epoch_size if is_last else share[1])
         return (first + share[0], first + share[1]) if share[0] < share[1] else PADDING
 
-    def reopen(self, epoch: int, shares: Shares) -> bool:
+    def is_open(self, epoch: int, shares: Shares) -> bool:
         return False
+
+    reopen = is_open
 
     def _next_batch(self, epoch: int, epoch_size: int, batch_size: int) -> int | None:
         """Its number in the epoch."""

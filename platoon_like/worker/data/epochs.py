@@ -1,7 +1,7 @@
 """One worker's way through the epochs, and through the run's budget."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from platoon_like.config.schema import NEVER
 from platoon_like.ipc import messages
@@ -21,15 +21,14 @@ class Epochs:
         self._example_limit = config.stop.examples or NEVER
         self._limit = config.stop.epochs or NEVER
         self._counted = 0  # script epochs begun or skipped by this process
+        self._earlier_examples = self._slot.examples  # than this process
         self.cursor = (RoundRobin if config.run.deterministic else SharedCursor)(connection)
         self.steps = Steps(connection)
         self.planned = self._limit  # epochs of the data
         self.size = 0  # positions an epoch, once the script has asked for batches
         self.used = False  # the script lets the run count its epochs
-        self.ordered = config.starts_together  # the worker exchanges in rounds,
-        self.stopped = False  # and learns of the run's end from one
+        self.stopped: bool | None = None  # as a round has said; else the worker sees for itself
         self.validating = False
-        self.lockstep = False  # it averages its gradients with the others
 
     @property
     def running(self) -> bool:
@@ -38,7 +37,8 @@ class Epochs:
             self._connection.check()
         if self.steps.under_way:  # its batches must not run out
             return True
-        stopped = self.stopped if self.ordered else halted or block.examples >= self._example_limit
+        if (stopped := self.stopped) is None:
+            stopped = halted or block.examples >= self._example_limit
         if stopped or self._slot.epoch >= self._limit or self.steps.used_up:
             self._slot.loop_ended = time.monotonic()
             return False
@@ -67,7 +67,7 @@ class Epochs:
         ]
         return min(max(shares), 1.0)
 
-    def count(self, n: int | None, own_examples: Callable[[], int]) -> Iterator[int]:
+    def count(self, n: int | None) -> Iterator[int]:
         self.used, slot = True, self._slot
         numbers = range(NEVER if n is None else n)
         self._reopen_the_last(len(numbers))
@@ -87,8 +87,8 @@ class Epochs:
                 slot.epoch_begun, slot.loop_ended = 0, time.monotonic()
             if self.running or slot.epoch > begun:  # else the run's end cut it short
                 slot.epoch, slot.script_epoch = max(slot.epoch, begun + 1), self._counted
-            if number == 0 and not self.size and own_examples():
-                self._guess_size(own_examples() * self._connection.machines.size)
+            if number == 0 and not self.size and (own := slot.examples - self._earlier_examples):
+                self._guess_size(own * self._connection.machines.size)
 
     def announce(self, size: int, examples: int) -> None:
         self.used = True
@@ -104,5 +104,6 @@ class Epochs:
             slot.epoch, slot.script_epoch = slot.epoch - 1, slot.script_epoch - 1
 
     def _guess_size(self, examples: int) -> None:
-        if self._connection.rank == 0 or not self.ordered:  # else the quickest would decide
-            self._connection.ask(messages.Epoch(self._connection.rank, examples, None))
+        connection = self._connection
+        if connection.rank == 0 or not connection.config.ordered:  # else the quickest would decide
+            connection.ask(messages.Epoch(connection.rank, examples, None))

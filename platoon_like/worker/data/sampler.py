@@ -13,7 +13,7 @@ from platoon_like.worker.connection import Connection
 from platoon_like.worker.data.cursor import PADDING, Shares
 from platoon_like.worker.data.epochs import Epochs
 from platoon_like.worker.data.orders import Order, Shuffled
-from platoon_like.worker.exchange.exchanger import Exchanger
+from platoon_like.worker.phases.exchanger import Exchanger
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ SPINS, SPIN_SECONDS = 1000, 5  # of empty iterations after the end, in a loop th
 class PendingBatch(NamedTuple):
     indices: Any  # as an Order gives them
     mark: int  # for the cursor, once the batch has been trained on
-    padding: bool = False  # it only keeps the worker in lockstep, and has no weight
+    padding: bool = False  # it only keeps the worker in step, and has no weight
 
 
 class Iteration:
@@ -167,12 +167,10 @@ class Sampler:
         """After the last epoch, nobody would come across the batches of a worker that dies."""
         if not self.exchanger:
             return False
-        if self._cursor.reopen(iteration.epoch, iteration.shares):
+        if self.exchanger.has_more(iteration.epoch, iteration.shares):
             return True
         if not (self._shares_batches and iteration.epoch + 1 == self._epochs.planned):
             return False
-        if self._epochs.lockstep and self._yielded is not None:
-            return False  # all have gradients left over, and must take that step together
         return self.exchanger.await_batches(self._epochs.planned * self._epochs.size)
 
     def end_a_loop_that_spins(self) -> None:
@@ -190,11 +188,7 @@ class Sampler:
         if not (self.exchanger and self._epochs.running):
             return None
         cursor, size = self._cursor, self._epochs.size
-        if self._epochs.lockstep:
-            span = cursor.take_share(epoch, shares)
-        else:
-            span = cursor.take(epoch, size, shares.batch_size)
-        if span is None:
+        if (span := self.exchanger.draw(epoch, shares)) is None:
             return None
         if span == PADDING:
             repeated = order.indices(epoch, 0, min(shares.batch_size, size))

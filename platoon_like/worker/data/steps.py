@@ -14,7 +14,6 @@ MOST_REPEATS = 100  # of a loop's body with no step
 class Steps:
     def __init__(self, connection: Connection) -> None:
         self._block, self._slot, self._workers = connection.block, connection.slot, connection.size
-        self._ordered = connection.config.ordered
         self._limit = self.planned = connection.config.stop.steps or NEVER
         self._most = self._counted_to = 0
         self._begun_at = -1  # its own steps when `count` last yielded
@@ -69,13 +68,5 @@ class Steps:
             self._begun_at, slot.loop_ended = -1, time.monotonic()
 
     def _total(self) -> int:
-        """Between two rounds each worker takes the others to be at its own pace. So all meet the
-        same numbers, whatever their timing.
-        """
-        block, slot = self._block, self._slot
-        if self._ordered or block.lockstep:
-            total = block.round_steps + (slot.steps - slot.synced_at) * block.round_workers
-        else:
-            total = block.all_steps(self._workers)
-        self._most = max(self._most, total)
+        self._most = max(self._most, self._block.steps(self._slot))
         return self._most

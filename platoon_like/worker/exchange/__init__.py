@@ -1,1 +1,1 @@
-"""When and how a worker exchanges with the center."""
+"""The passes between a worker's model and the center."""

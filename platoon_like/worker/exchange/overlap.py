@@ -3,17 +3,16 @@
 import os
 import time
 import warnings
+from typing import Any
 
 from platoon_like.center.background import Background
 from platoon_like.center.native import Op
-from platoon_like.center.store import Center
 from platoon_like.errors import Error
 from platoon_like.run.timeline import Kind
 from platoon_like.worker.adapters.arrays import ArrayModel
-from platoon_like.worker.adapters.model import Model, Survey
+from platoon_like.worker.adapters.model import Model
 from platoon_like.worker.connection import Connection
 from platoon_like.worker.exchange.replica import Replica
-from platoon_like.worker.settings import LiveSettings
 
 NOTED_WAIT_SECONDS = 20e-6  # anything shorter found its stripes done
 
@@ -21,7 +20,7 @@ NOTED_WAIT_SECONDS = 20e-6  # anything shorter found its stripes done
 def applies(connection: Connection, model: Model) -> bool:
     """Whether this worker should overlap. If the config asks in vain, it says why."""
     config = connection.config
-    if not config.sync.overlap or connection.rank == connection.size:
+    if not config.sync.overlap or connection.is_validator:
         return False
     if config.sync.kind.synchronous:
         _say_blocking(f"under {config.sync.rule} the workers exchange in rounds")
@@ -40,20 +39,14 @@ class OverlappingReplica(Replica):
     The script's own uses of the weights are held back by guards.
     """
 
-    def __init__(
-        self,
-        connection: Connection,
-        settings: LiveSettings,
-        model: Model,
-        survey: Survey,
-        center: Center,
-    ) -> None:
+    def __init__(self, *arguments: Any) -> None:
         from platoon_like.worker.adapters.torch import guards
 
-        super().__init__(connection, settings, model, survey, center)
-        self._background = Background(connection.block.address_of("halt"))
-        self._guards = guards.Guards(model.user_model, self._wait_for)
-        if survey.device == "cpu" and len(os.sched_getaffinity(0)) <= guards.compute_threads():
+        super().__init__(*arguments)
+        self._background = Background(self._connection.block.address_of("halt"))
+        self._guards = guards.Guards(self.model.user_model, self._wait_for)
+        spare_core = len(os.sched_getaffinity(0)) > guards.compute_threads()
+        if self._survey.device == "cpu" and not spare_core:
             warnings.warn(
                 "sync.overlap has no spare core, and will hide only waits for locks; give each "
                 "worker more cores than OMP_NUM_THREADS",

@@ -38,7 +38,7 @@ class Replica:
         self._connection, self._slot, self._settings = connection, connection.slot, settings
         self.model, self._center = model, center
         self._survey, self._refused = survey, False
-        self._trains = connection.rank < connection.size
+        self._trains = not connection.is_validator
         self._measuring, self._survey_due = True, 0.0
         self._bound_gradients: list[int] = []  # their addresses, while the pass works on those
         self._make_pass(survey.device)

@@ -13,14 +13,11 @@ import numpy as np
 from platoon_like.center.layout import NARROW, Layout
 from platoon_like.center.native import Op, Role
 from platoon_like.center.passes import Turn
-from platoon_like.center.store import Center
 from platoon_like.center.widened import Widened
 from platoon_like.errors import UsageError
 from platoon_like.run.weights import Blob, Bytes, HostWeights
-from platoon_like.worker.adapters.model import Model, Survey
 from platoon_like.worker.connection import Connection
 from platoon_like.worker.exchange.replica import Replica
-from platoon_like.worker.settings import LiveSettings
 
 # A CPU's cache holds a stretch and the function's temporaries, and from 256 KiB NumPy walks the
 # call stack for each of those. A GPU wants few and large launches.
@@ -101,19 +98,11 @@ def require_served(rule: UserRule, connection: Connection) -> None:
 class UserRuleReplica(Replica):
     """The function gets a copy of c, so that whatever it does, the center stays usable."""
 
-    def __init__(
-        self,
-        rule: UserRule,
-        connection: Connection,
-        settings: LiveSettings,
-        model: Model,
-        survey: Survey,
-        center: Center,
-    ) -> None:
+    def __init__(self, rule: UserRule, *arguments: Any) -> None:
         self._rule, self.rule_name = rule, name_of(rule)
         self._unchanged, self._idle_exchanges = {"x", "c"}, 0  # by the rule, so far
         self._not_finite: int | None = None  # the first such row of the exchange under way
-        super().__init__(connection, settings, model, survey, center)
+        super().__init__(*arguments)
 
     def memory(self) -> dict[str, Blob]:
         host = self._room_for_memory()

@@ -41,22 +41,20 @@ class Feed:
         """Where DDP would be. It pads each epoch to whole steps, so without a limit of steps this
         goes by the data.
         """
-        connection, steps = self._participant.connection, self._participant.epochs.steps
+        participant = self._participant
         if self._step_limit != NEVER or not isinstance(self._loader, Batches):
-            return min(steps.current, self._step_limit)
-        examples: int = connection.block.examples
-        if connection.config.ordered and not connection.block.lockstep:  # counted at each round
-            examples += connection.slot.unsynced_examples * connection.size
+            return min(participant.epochs.steps.current, self._step_limit)
+        examples = (participant.exchanger or participant.connection.block).examples
         return examples * self._steps_per_epoch // self._loader.examples
 
     def plan(self, steps_per_epoch: int, epochs: int | None, steps: int | None) -> None:
         self._steps_per_epoch, self._step_limit = steps_per_epoch, steps or NEVER
         run = self._participant.epochs
-        self._epochs = run.count(epochs, lambda: 0)
+        self._epochs = run.count(epochs)
         self._steps = run.steps.count(steps, lambda: run.running) if steps else itertools.count()
 
     def has_more(self) -> bool:
-        """Of this epoch. In lockstep, ask only for a batch that the step under way would take."""
+        """Of this epoch. Ask only for a batch that the step under way would take."""
         if not self._ahead:
             self._ahead += itertools.islice(self._batches, 1)
         return bool(self._ahead)

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -31,10 +30,8 @@ class Pause:
         assert participant.validator
         with contextlib.ExitStack() as held:
             held.callback(participant.validator.charge, time.monotonic(), timed=True)
-            held.enter_context(participant.exchanger.pausing())
             held.enter_context(frameworks.keeping_random_state(connection.device))
-            if not (connection.block.lockstep or connection.private):  # else the center lags
-                held.enter_context(participant.replica.holding_center())
+            held.enter_context(participant.exchanger.holding_center())
             self._held = held.pop_all()
         self._note_position()
 
@@ -59,11 +56,11 @@ class Pause:
         participant, rules = self._participant, self._connection.config.validation
         assert participant.validator and participant.replica
         score = Score(self._examples, as_metrics(metrics))
-        if rules.metric not in score.metrics and not self._connection.private:
-            warnings.warn(
+        if rules.metric not in score.metrics:
+            self._connection.misconfigured(
                 f"validation.metric is {rules.metric!r}, which is not among the trainer's "
                 f"({', '.join(score.metrics)}), so the run has no best center",
-                stacklevel=1,
+                fatal=False,
             )
         if best := rules.beats(score.metrics.get(rules.metric), self._task.to_beat):
             participant.validator.save_best(score, participant.replica.copy_out())

@@ -51,8 +51,7 @@ class TrainerRun:
                     f"validation.{key} has no use here, since the trainer says when to evaluate "
                     "and does it in worker 0; leave it out"
                 )
-        defaults: dict[str, Any] = {} if connection.private else {"sync.rule": "auto"}
-        defaults |= {"validation.metric": metric, "validation.goal": goal}
+        defaults = {"sync.rule": "auto", "validation.metric": metric, "validation.goal": goal}
         self._participant.configure(defaults)
         connection.set_seeds(offset=seed)
         self._worker.seed = connection.seed
@@ -85,8 +84,7 @@ class TrainerRun:
             schedules,
             named_objects(state, optimizers, schedules),
             [schedule.catch_up for schedule in schedules],
-            validates=self._evaluates,
-            paced=True,
+            evaluates=self._evaluates,
         )
         self._participant.attach(given)
         self.global_step = min(self.feed.step, self._last_step - 1)
@@ -94,7 +92,7 @@ class TrainerRun:
 
     def average_gradients(self, weight: Any = None) -> None:
         """`weight` is this worker's in the mean, if that is not its number of examples."""
-        if self._participant.epochs.lockstep:
+        if (exchanger := self._participant.exchanger) and exchanger.averages:
             counts = weight is not None and self._participant.sampler.untrained()
             self._worker.average_gradients(examples=int(weight) if counts else None)
 
@@ -165,7 +163,7 @@ class TrainerRun:
         self._pause.hold_final()
 
     def _remember(self) -> None:
-        if self.leads and not self._connection.private:
+        if self.leads:
             files.write(self._connection.run.trainer, serialize.pack(self._progress()), {})
 
 

@@ -6,21 +6,20 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from platoon_like.center import native
-from platoon_like.center.native import Op
 from platoon_like.config.schema import NEVER
 from platoon_like.config.settings import is_stale
 from platoon_like.ipc import messages
-from platoon_like.worker.exchange.exchanger import Exchanger
+from platoon_like.worker.phases.exchanger import Exchanger, Parts
 
 
-class AsynchronousExchanger(Exchanger):
-    def proceed(self, proceed: messages.Proceed) -> None:
-        self._epochs.ordered = False
+class Asynchronous(Exchanger):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._op = self._connection.rule.op
+        self._counter = self._block.address_of("asynchronous_examples")
+        self._alarm = 0  # the count at which a step has more to do than count
+        self._epochs.stopped = None
         self._settings.decide_alone()
-        self._counter = self._block.address_of("examples")
-        self._alarm = 0  # the run's examples at which a step has more to do than count
-        # A lone script must train as it would without us, so its center only follows it.
-        self._op = Op.PUSH if self._connection.private else self._connection.rule.op
 
     def step(self, examples: int, metrics: Mapping[str, Any]) -> None:
         """The hot path: a few words of shared memory, and no message."""
@@ -30,9 +29,9 @@ class AsynchronousExchanger(Exchanger):
         self._unsynced += 1
         if metrics:
             self._reporter.metrics = metrics
-        total = native.add(self._counter, examples)
-        if total >= self._alarm or self._block.changes != self._changes_seen:
-            self._attend(examples, total)
+        count = native.add(self._counter, examples)
+        if count >= self._alarm or self._block.changes != self._changes_seen:
+            self._attend(examples, count)
         elif self._unsynced >= self._settings.tau:
             self._exchange()
 
@@ -41,20 +40,19 @@ class AsynchronousExchanger(Exchanger):
         # A signal may end the run during a long pause, and then what is unsent is lost.
         if self._connection.config.sync.kind.anchored:
             self.flush()
-        elif self._connection.private:
-            self._replica.transfer(Op.PUSH)
         syncs = self._block.all_syncs
         yield
         self._pull_if_stale(syncs)
 
-    def _attend(self, examples: int, total: int) -> None:
+    def _attend(self, examples: int, count: int) -> None:
         """The slow path of a step: the block has changed, or something has fallen due."""
         self._changes_seen = self._block.changes  # first, so that no later change is missed
         self._connection.check()
         self._replica.land()
         self._settings.refresh()
         validate_at = self._block.validate_at if self._validator.able else NEVER
-        self._alarm = min(self._settings.changes_at, validate_at)
+        elsewhere = self._block.examples_elsewhere
+        self._alarm = min(self._settings.changes_at, validate_at) - elsewhere
         if self._reporter.note_step(examples):
             self._pull_if_stale(self._syncs_seen)
         # What goes into a checkpoint is exchanged first, which also keeps a NaN out of it.
@@ -65,7 +63,7 @@ class AsynchronousExchanger(Exchanger):
             self._checkpointer.save()
         self._checkpointer.check_if_due()
         self._reporter.report_if_due()
-        if total >= validate_at:
+        if count + elsewhere >= validate_at:
             self._offer_to_validate()
 
     def _exchange(self) -> None:

@@ -1,4 +1,4 @@
-"""A worker that exchanges in rounds. controller/rounds.py has the other half."""
+"""A worker that exchanges in rounds."""
 
 import time
 from collections.abc import Mapping
@@ -8,22 +8,26 @@ from platoon_like.center.rules import Rule
 from platoon_like.ipc import messages
 from platoon_like.ipc.messages import HandOver, Problem, Proceed, RoundStart, ValidationTask
 from platoon_like.run.timeline import Kind
-from platoon_like.worker.exchange.exchanger import Exchanger
+from platoon_like.worker.phases.exchanger import Exchanger
 
 Task = ValidationTask | HandOver
 
 
-class RoundExchanger(Exchanger):
+class Rounds(Exchanger):
     """Its examples count, and new settings hold, only from the end of a round."""
+
+    @property
+    def examples(self) -> int:
+        """It takes the others to be at its own pace."""
+        return int(self._block.examples + self._slot.unsynced_examples * self._block.workers)
 
     def proceed(self, proceed: Proceed) -> None:
         if proceed.pull:
             self.pull()
         self._settings.obey(proceed.settings)
-        self._epochs.ordered, self._epochs.stopped = True, proceed.stop
-        if proceed.save:
-            self._checkpointer.save()
-        elif proceed.stop:
+        self._epochs.stopped = proceed.stop
+        super().proceed(proceed)
+        if proceed.stop:
             self._checkpointer.save_if_stale()
 
     def step(self, examples: int, metrics: Mapping[str, Any]) -> None:
@@ -48,7 +52,7 @@ class RoundExchanger(Exchanger):
             self._reporter.report_if_due()
 
     def _exchange(self) -> None:
-        self.proceed(self._round(self._connection.config.sync.kind, self._slot.unsynced_examples))
+        self._proceed(self._round(self._connection.config.sync.kind, self._slot.unsynced_examples))
 
     def _round(self, rule: Rule, uncounted: int) -> Proceed:
         """`uncounted` is the examples that this worker adds to the run's."""

@@ -1,67 +1,82 @@
-"""A worker that averages its gradients at every step. controller/lockstep.py has the other half."""
+"""A worker that averages its gradients at every step."""
 
+import contextlib
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
-
-from msgspec.structs import replace
 
 from platoon_like.center.rules import RULES
 from platoon_like.config.schema import NEVER
 from platoon_like.errors import Error, UsageError
+from platoon_like.ipc.block import Span
 from platoon_like.ipc.messages import Proceed
 from platoon_like.ipc.notes import Note
 from platoon_like.worker.adapters.model import Gradients
-from platoon_like.worker.exchange.allreduce import Allreduce, divergence
-from platoon_like.worker.exchange.exchanger import Exchanger
-from platoon_like.worker.exchange.rounds import RoundExchanger
+from platoon_like.worker.data.cursor import Shares
+from platoon_like.worker.phases.allreduce import Allreduce, divergence
+from platoon_like.worker.phases.exchanger import Exchanger, Parts
+from platoon_like.worker.phases.rounds import Rounds
 
 ROUND_SECONDS = 1  # the center lags no longer than this,
 ROUND_SHARE = 0.01  # unless rounds would then take more than this share of the time
+POLL_SECONDS = 0.001
 MOST_SKIPS = 100  # in a row; a GradScaler finds its scale in far fewer
 
 
-class LockstepExchanger(RoundExchanger):
+class Lockstep(Rounds):
     """The workers take the same optimizer steps, so they hold the same weights."""
 
-    def __init__(
-        self,
-        *shared: Any,
-        batch: Callable[[], int | None],
-        then: Exchanger,
-        switch: Callable[[Exchanger], None],
-    ) -> None:
-        """`batch` gives the examples of the step under way, if the run has dealt them. When the
-        warm-up ends, `switch` is called with `then`.
-        """
-        super().__init__(*shared)
-        self._batch, self._then, self._switch = batch, then, switch
+    averages = True
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._next: Exchanger = self  # until a round ends the warm-up, in the middle of some call
         self._allreduce = Allreduce(self._connection, self._replica)
         self._optimizers = self._replica.model.optimizers
         self._last_batch: int | None = None
         self._stepping = False  # some gradients have been averaged since the last step()
         self._latest: list[Note] | None = None  # of the latest averaging in this step
         self._own: Note | None = None  # among those
-        self._skips, self._round_seconds, self._over = 0, 0.0, False
+        self._skips, self._round_seconds = 0, 0.0
+        self.pull()  # in place of any weights that it had of its own
         if self._optimizers:
             self._optimizers.before_each_step(self._before_optimizer)
 
+    @property
+    def examples(self) -> int:
+        return self._block.examples
+
     def proceed(self, proceed: Proceed) -> None:
-        if self._over:  # the switch came in the middle of a call
-            self._then.proceed(proceed)
-            return
-        if proceed.take_over:
-            self._checkpointer.take_over()
         super().proceed(proceed)
-        self._epochs.lockstep = bool(self._block.lockstep)
-        if not self._block.lockstep:
-            self._end_warmup(replace(proceed, pull=False, save=False))
-            return
         self._allreduce.regroup()
-        self._examples: int = self._block.examples  # the run's, as all of the group count them
+        if self._optimizers:
+            self._optimizers.own_steps = 0
+        self._examples = self._block.examples  # the run's, as all of the group count them
+        self._elsewhere = self._examples - self._block.lockstep_examples
         self._counted, self._round_due = 0, False
         self._lags_at = time.monotonic() + max(ROUND_SECONDS, self._round_seconds / ROUND_SHARE)
+
+    def close(self) -> None:
+        if self._optimizers:
+            self._optimizers.before_each_step(None)
+
+    def draw(self, epoch: int, shares: Shares) -> Span | None:
+        return self._epochs.cursor.take_share(epoch, shares)
+
+    def has_more(self, epoch: int, shares: Shares) -> bool:
+        while self._epochs.cursor.is_open(epoch, shares) and self._others_are_drawing():
+            self._connection.check()
+            time.sleep(POLL_SECONDS)
+        return super().has_more(epoch, shares)
+
+    def await_batches(self, before: int) -> bool:
+        """If all have gradients left over, they must first take that step together."""
+        return self._batch() is None and super().await_batches(before)
+
+    @contextlib.contextmanager
+    def holding_center(self) -> Iterator[None]:
+        yield  # the center lags behind the weights
 
     def average_gradients(self, given: object, examples: int | None) -> None:
         batch = self._batch()
@@ -74,13 +89,13 @@ class LockstepExchanger(RoundExchanger):
     def step(self, examples: int, metrics: Mapping[str, Any]) -> None:
         if not self._stepping:
             self._skip(examples)
-        if self._over:
-            self._then.step(examples, metrics)
+        if self._next is not self:
+            self._next.step(examples, metrics)
             return
         self._stepping, self._latest, self._last_batch = False, None, examples
         if self._optimizers:
             self._optimizers.averaged.clear()
-        self._block.examples = self._examples
+        self._block.lockstep_examples = self._examples - self._elsewhere
         self._count_step(examples, metrics)
         if self._round_due:
             self._exchange()
@@ -104,7 +119,7 @@ class LockstepExchanger(RoundExchanger):
             self._average(self._replica.gradients(None, part), batch, batch, part)
         optimizers.averaged.discard(index)
         notes, own = self._latest, self._own
-        if self._over or not (notes and own):
+        if self._next is not self or not (notes and own):
             return True
         if own.not_finite and model.optimizer_of(own.not_finite) == index and not overflowed:
             raise divergence(own.not_finite, self._slot.steps)
@@ -136,7 +151,7 @@ class LockstepExchanger(RoundExchanger):
             if notes := self._allreduce.average(gradients, note):
                 break
             self._exchange()
-            if self._over:
+            if self._next is not self:
                 if gradients and gradients.unused:
                     gradients.forget(gradients.unused)
                 return
@@ -180,18 +195,16 @@ class LockstepExchanger(RoundExchanger):
 
     def _exchange(self) -> None:
         slot, before = self._slot, self._slot.sync_seconds
-        self._block.examples = self._examples
+        self._block.lockstep_examples = self._examples - self._elsewhere
         proceed = self._round(RULES["allreduce"], slot.unsynced_examples - self._counted)
         self._round_seconds = slot.sync_seconds - before
-        self.proceed(proceed)
+        self._next = self._proceed(proceed)
 
-    def _end_warmup(self, proceed: Proceed) -> None:
-        self._over = True
-        if self._optimizers:
-            self._optimizers.before_each_step(None)
-        self._then.succeed(self)
-        self._then.proceed(proceed)
-        self._switch(self._then)
+    def _others_are_drawing(self) -> bool:
+        """While gradients accumulate, they may have yet to take their batches for this step."""
+        block, in_step = self._block, self._slot.taken > self._slot.trained
+        whole = block.group_size == block.workers and not block.locks.cancelled
+        return in_step and whole and not any(s.awaits_peers for s in block.slots[: block.workers])
 
 
 def _usable(notes: list[Note]) -> bool:

@@ -1,15 +1,17 @@
-"""What every way of exchanging has in common."""
+"""What a worker does alike in every phase."""
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from platoon_like.center import native
 from platoon_like.center.native import Op
 from platoon_like.ipc import messages
+from platoon_like.ipc.block import Span
 from platoon_like.worker.checkpoint import Checkpointer
 from platoon_like.worker.connection import Connection
+from platoon_like.worker.data.cursor import Shares
 from platoon_like.worker.data.epochs import Epochs
 from platoon_like.worker.exchange.replica import Replica
 from platoon_like.worker.reporting import Reporter
@@ -17,53 +19,62 @@ from platoon_like.worker.settings import LiveSettings
 from platoon_like.worker.validation import Validator
 
 
-class Exchanger(abc.ABC):
-    """It counts steps, and chooses the moments to exchange, to save and to validate."""
+class Parts(NamedTuple):
+    """They last from one phase to the next."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        epochs: Epochs,
-        settings: LiveSettings,
-        replica: Replica,
-        checkpointer: Checkpointer,
-        validator: Validator,
-    ) -> None:
-        self._connection, self._epochs, self._settings = connection, epochs, settings
-        self._replica, self._checkpointer, self._validator = replica, checkpointer, validator
-        self._reporter = Reporter(connection, epochs, settings, replica)
-        self._block, self._slot = connection.block, connection.slot
+    connection: Connection
+    epochs: Epochs
+    settings: LiveSettings
+    replica: Replica
+    checkpointer: Checkpointer
+    validator: Validator
+    reporter: Reporter
+    batch: Callable[[], int | None]  # the examples of the step under way, if the run has dealt them
+    proceed: Callable[[messages.Proceed], "Exchanger"]  # in the phase that the controller names
+
+
+class Exchanger(abc.ABC):
+    """It counts steps, draws batches, and chooses when to exchange, to save and to validate."""
+
+    averages = False  # gradients
+
+    def __init__(self, parts: Parts) -> None:
+        self._connection, self._epochs, self._settings, self._replica = parts[:4]
+        self._checkpointer, self._validator, self._reporter, self._batch, self._proceed = parts[4:]
+        self._block, self._slot = parts.connection.block, parts.connection.slot
         self._all_syncs = self._block.address_of("all_syncs")
-        self._changes_seen, self._syncs_seen = -1, self._block.all_syncs
-        self._unsynced, self._earlier_examples = 0, self._slot.examples
-        if connection.timeline:
-            self.step = connection.timeline.between(self.step)  # type: ignore[method-assign]
+        self._changes_seen, self._syncs_seen, self._unsynced = -1, self._block.all_syncs, 0
+        if timeline := self._connection.timeline:
+            self.step = timeline.between(self.step)  # type: ignore[method-assign]
 
     @property
     def examples(self) -> int:
-        """This process's own."""
-        return int(self._slot.examples - self._earlier_examples)
+        """The run's, as nearly as this worker can tell."""
+        return self._block.examples
 
     @abc.abstractmethod
     def step(self, examples: int, metrics: Mapping[str, Any]) -> None: ...
 
-    @abc.abstractmethod
     def proceed(self, proceed: messages.Proceed) -> None:
         """The controller lets this worker train."""
+        if proceed.take_over:
+            self._checkpointer.take_over(proceed.take_over)
+        if proceed.save:
+            self._checkpointer.save()
 
     def average_gradients(self, given: object, examples: int | None) -> None:  # noqa: B027
-        """Only workers in lockstep do."""
+        """Unless the phase `averages`, there is nothing to do."""
 
-    def succeed(self, earlier: "Exchanger") -> None:
-        """Carry on from the one that made the warm-up."""
-        self._reporter = earlier._reporter
-        self.pull()
+    def close(self) -> None:  # noqa: B027
+        """The phase is over for this worker."""
 
-    def close(self) -> None:
-        """From here the script's optimizers are its own again."""
-        if optimizers := self._replica.model.optimizers:
-            optimizers.before_each_step(None)
-        self._settings.end_gain()
+    def draw(self, epoch: int, shares: Shares) -> Span | None:
+        """The next batch of that epoch."""
+        return self._epochs.cursor.take(epoch, shares.epoch_size, shares.batch_size)
+
+    def has_more(self, epoch: int, shares: Shares) -> bool:
+        """Whether to draw again in an epoch that had no more for this worker."""
+        return self._epochs.cursor.reopen(epoch, shares)
 
     def sync(self) -> None:
         self._connection.check()
@@ -87,6 +98,12 @@ class Exchanger(abc.ABC):
         """Around something long that the worker does between two steps, such as a validation."""
         yield
 
+    @contextlib.contextmanager
+    def holding_center(self) -> Iterator[None]:
+        """Such a pause, with the center in the model."""
+        with self.pausing(), self._replica.holding_center():
+            yield
+
     def wind_up(self) -> None:
         """Hand in the last steps, and the state for the run's final checkpoint."""
         self.flush()
@@ -99,7 +116,7 @@ class Exchanger(abc.ABC):
         request = messages.AwaitBatches(self._connection.rank, before)
         while not (proceed := self._connection.ask(request, messages.Proceed | None)):
             self._checkpointer.save()
-        self.proceed(proceed)
+        self._proceed(proceed)
         return bool(proceed.batches)
 
     @abc.abstractmethod

@@ -1,0 +1,73 @@
+"""Workers exchange whenever they are ready. The other phases add their waits to this one."""
+
+from typing import NamedTuple
+
+from platoon_like.controller.checkpoint import Checkpointer
+from platoon_like.controller.context import Context, Part
+from platoon_like.controller.data import DataTracker
+from platoon_like.controller.lifecycle import Lifecycle
+from platoon_like.controller.members.admission import Admission
+from platoon_like.controller.members.roster import Member, Status
+from platoon_like.controller.reporting.reporter import Reporter
+from platoon_like.controller.settings import LiveSettings
+from platoon_like.controller.validation import Validations
+from platoon_like.errors import Error
+from platoon_like.ipc import messages
+from platoon_like.ipc.block import Phase
+from platoon_like.ipc.channel import Caller
+
+
+class Parts(NamedTuple):
+    data: DataTracker
+    settings: LiveSettings
+    validations: Validations
+    checkpointer: Checkpointer
+    lifecycle: Lifecycle
+    admission: Admission
+    reporter: Reporter
+
+
+class Asynchronous(Part):
+    PHASE = Phase.ASYNCHRONOUS
+
+    def __init__(self, context: Context, parts: Parts) -> None:
+        super().__init__(context)
+        self._data, self._settings, self._validations, self._checkpointer = parts[:4]
+        self._lifecycle, self._admission = parts.lifecycle, parts.admission
+
+    def advance(self) -> None:
+        """Answer whatever has become possible."""
+        self._lifecycle.look_for_a_reason()
+        self._validations.advance(self._roster.at(Status.IDLE))
+        self._let_in()
+        self._checkpointer.begin()
+
+    def handle(self, member: Member, request: messages.Round, caller: Caller) -> None:
+        raise Error("it is in no round")
+
+    def take_back(self, member: Member) -> tuple[int, int]:
+        """A worker is gone. Returns its steps that are lost, and how many batches it gives back."""
+        return self._data.take_back(member)
+
+    def awaits_gradients(self, member: Member) -> bool:
+        return False
+
+    def label(self, member: Member, saved: messages.Saved) -> messages.Saved:
+        """Add what this phase knows of the state that a worker has written."""
+        return saved
+
+    def _let_in(self) -> None:
+        """Those who wait for batches, and newcomers."""
+        if self._lifecycle.interruption or not self._roster.others.started:
+            return
+        for member in self._roster.at(Status.WAITING):
+            if member.reply and not self._checkpointer.awaits(member):
+                self._data.wake(member, self._welcome(member))
+        self._let_newcomers_in()
+
+    def _let_newcomers_in(self) -> None:
+        self._admission.let_in(self._welcome)
+
+    def _welcome(self, member: Member) -> messages.Proceed:
+        phase, stop = Phase(self._block.phase), self._lifecycle.reason is not None
+        return messages.Proceed(phase, self._settings.now(), stop, pull=True)

@@ -1,0 +1,136 @@
+"""Workers average their gradients: who is among them, and when the warm-up ends.
+
+They average through shared memory, with no message. They come to an ordinary round, which brings
+the center up to date, only now and then: all together after a step, or at once if their passes
+are cancelled. Their group changes only at the end of such a round, or when it is empty.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from platoon_like.config.schema import NEVER
+from platoon_like.controller.context import Context
+from platoon_like.controller.members.roster import Member, Status
+from platoon_like.controller.phases.asynchronous import Parts
+from platoon_like.controller.phases.rounds import Rounds, State
+from platoon_like.ipc.block import Phase
+from platoon_like.ipc.messages import HandOver, Problem, Proceed, Saved
+
+DESERTED = (
+    "no worker that averages gradients is left on this machine to hand a restarted one its state; "
+    "--resume goes on"
+)
+
+
+class Lockstep(Rounds):
+    PHASE = Phase.LOCKSTEP
+
+    def __init__(self, context: Context, parts: Parts, end_warmup: Callable[[], None]) -> None:
+        super().__init__(context, parts)
+        self._end_warmup, self._synchronous = end_warmup, True
+        self._group: list[Member] = []  # longest-serving first
+        self._left_at: dict[Member, int] = {}  # the run's examples at the end of its last round
+        self._donor: Member | None = None  # who was asked to hand over, in this round
+
+    def advance(self) -> None:
+        super().advance()
+        self._block.round_at = self._next_round()
+        someone_waits = self._state is State.GATHERING and any(m.present for m in self._arrived)
+        if someone_waits or len(self._members()) < len(self._group):
+            self._block.locks.cancel_passes()  # nobody may wait for a member that will not come
+
+    def take_back(self, member: Member) -> tuple[int, int]:
+        steps, batches = super().take_back(member)
+        others_took_them = any(other is not member for other in self._members())
+        return 0 if others_took_them else steps, batches
+
+    def awaits_gradients(self, member: Member) -> bool:
+        members, slots = self._members(), self._block.slots
+        waiting = any(other.reply or slots[other.rank].awaits_peers for other in members)
+        return member in members and (waiting or self._roster.others.await_gradients)
+
+    def label(self, member: Member, saved: Saved) -> Saved:
+        state = replace(saved.state, lockstep_examples=self._left_at.get(member))
+        return replace(saved, state=state)
+
+    def _between_rounds(self) -> None:
+        if self._members():
+            return
+        returning = any(m.relaunches and m.status < Status.TRAINING for m in self._roster.workers())
+        running = self._lifecycle.state == "running" and not self._lifecycle.interruption
+        if self._machines.several and running and returning and not self._roster.at(Status.WAITING):
+            self._lifecycle.fail(Problem(DESERTED))
+        else:
+            self._let_in()
+            self._regroup()
+
+    def _free_to_validate(self) -> list[Member]:
+        center_lags = self._members() and self._state is not State.COMMITTED
+        return [] if center_lags else super()._free_to_validate()
+
+    def _tasks_are_done(self) -> bool:
+        """A member writes its optimizer's state, if any worker that waits to come in lacks it."""
+        if not super()._tasks_are_done():
+            return False
+        outside = self._outside(Status.READY, Status.WAITING)
+        behind = any(self._left_at.get(member) != self._block.examples for member in outside)
+        handed_over = self._donor and self._donor.present
+        if handed_over or not (behind and self._members()) or self._lifecycle.interruption:
+            return True
+        self._donor = self._members()[0]
+        self._donor.answer(HandOver())
+        return False
+
+    def _conclude(self) -> None:
+        share = self._config.sync.warmup_share
+        over = self._block.examples >= self._config.warmup_examples or self._roster.others.warmed_up
+        if over or any(a.progress >= share for a in self._arrived.values()):
+            self._end_warmup()
+        super()._conclude()
+        self._regroup()
+
+    def _let_newcomers_in(self) -> None:
+        """Those who have just woken know more than a checkpoint does, and hand that over first."""
+        if self._donor or not self._roster.training() or not self._outside(Status.READY):
+            super()._let_newcomers_in()
+
+    def _welcome(self, member: Member) -> Proceed:
+        handed_over = self._donor and self._donor.present
+        path = self._run.checkpoints.handover if handed_over else self._newest_state(member)
+        return replace(super()._welcome(member), take_over=str(path) if path else None)
+
+    def _newest_state(self, member: Member) -> Path | None:
+        """All need the same optimizer state. If nobody is there to hand it over, a file has it."""
+        found = [
+            (at := state.lockstep_examples or 0, at and rank == member.rank, path)
+            for rank, state, path in self._checkpointer.states()
+            if path.exists()
+        ]
+        examples, _, path = max(found, default=(0, False, None))
+        return path if examples > self._left_at.get(member, -1) and not self._members() else None
+
+    def _regroup(self) -> None:
+        """Once newcomers are in, and before any member has heard that it may go on."""
+        block, staying = self._block, self._members()
+        self._group = group = staying + [m for m in self._roster.training() if m not in staying]
+        self._left_at = {m: at for m, at in self._left_at.items() if m.present}
+        self._left_at |= dict.fromkeys(group, block.examples)
+        self._donor = None
+        block.group[: len(group)], block.group_size = [m.rank for m in group], len(group)
+        block.locks.reset_passes()
+
+    def _next_round(self) -> int:
+        """The examples at which the group is needed, apart from for a validation."""
+        config, wanted = self._config, self._lifecycle.reason or self._checkpointer.wanted
+        if wanted or self._roster.others.warmed_up or self._outside(Status.READY):
+            return 0
+        budget = config.stop.examples or NEVER
+        return min(self._settings.holds_until, budget, config.warmup_examples)
+
+    def _members(self) -> list[Member]:
+        return [member for member in self._group if member.status is Status.TRAINING]
+
+    def _outside(self, *statuses: Status) -> list[Member]:
+        return [member for member in self._roster.workers() if member.status in statuses]

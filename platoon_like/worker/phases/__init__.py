@@ -1,0 +1,1 @@
+"""A worker in each of the run's phases. controller/phases has the other half."""
