@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event, Thread
 
-from platoon_like.controller import resume
 from platoon_like.controller.center import CenterOwner
 from platoon_like.controller.context import Context, Part
 from platoon_like.controller.data import DataTracker
@@ -95,9 +94,6 @@ class Checkpointer(Part):
             member.reply = caller
         else:
             caller.reply()
-
-    def saved_state(self, rank: int, resuming: bool) -> messages.SavedState | None:
-        return resume.inherit(self.latest, self._config, self._block, rank, resuming)
 
     def states(self) -> list[tuple[int, WorkerState, Path]]:
         """The workers' files that are in the inbox or the latest checkpoint, with their ranks."""

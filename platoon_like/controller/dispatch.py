@@ -21,8 +21,8 @@ from platoon_like.controller.members.admission import Admission
 from platoon_like.controller.members.failures import Failures
 from platoon_like.controller.members.roster import Member, Mode, Roster, Status
 from platoon_like.controller.members.watchdog import Watchdog
+from platoon_like.controller.parts import Coordinator, Parts
 from platoon_like.controller.phases import Phases
-from platoon_like.controller.phases.asynchronous import Parts
 from platoon_like.controller.placement import Placement
 from platoon_like.controller.reporting import advice
 from platoon_like.controller.reporting.reporter import Reporter, summarise
@@ -46,7 +46,7 @@ REPORT_SECONDS = 1  # how often workers are prompted to report their metrics
 Commands = Mapping[str, Callable[[Any], Any]]
 
 
-class Dispatcher:
+class Dispatcher(Coordinator):
     LOG, LIFECYCLE = Log, Lifecycle
 
     def __init__(
@@ -54,30 +54,28 @@ class Dispatcher:
     ) -> None:
         self.config, self.log = config, log = run.read_config(), self.LOG(run)
         origin, self._commands, self._prompted = run.checkpoints.newest(), commands, 0.0
-        self._block = block = Block.create(address.block, len(config.run.devices))
-        earlier = origin.manifest.workers if origin else []
-        self._roster = Roster(config, mode, earlier, run.machines(config))
-        context = Context(run, config, block, self._roster, log)
-        self._settings = settings = LiveSettings(context)
-        self._data = data = DataTracker(context)
-        self._validations = validations = Validations(context)
+        block = Block.create(address.block, len(config.run.devices))
+        earlier, machines = origin.manifest.workers if origin else [], run.machines(config)
+        context = Context(run, config, block, Roster(config, mode, earlier, machines), log)
+        settings, data = LiveSettings(context), DataTracker(context)
+        validations = Validations(context)
         if origin:
             settings.restore(resume.live_settings(origin, config.sync, keys.flagged))
             data.restore(resume.position(origin, config))
             resume.restore_slots(origin, config, block)
             validations.restore(origin.manifest.validation)
-        self._center = center = CenterOwner(context, Placement(context, address.center), origin)
-        self._reporter = reporter = Reporter(context, self.summary)
-        self.checkpointer = checkpointer = Checkpointer(context, center, data, self._manifest)
-        lifecycle = self.LIFECYCLE(context, center, data, validations, checkpointer, reporter)
-        self.lifecycle = lifecycle
-        self._admission = admission = Admission(context, center, settings, lifecycle, reporter)
+        center = CenterOwner(context, Placement(context, address.center), origin)
+        self.checkpointer = Checkpointer(context, center, data, self._manifest)
+        reporter = Reporter(context, self.summary)
+        parts = Parts(context, center, data, settings, validations, self.checkpointer, reporter)
+        super().__init__(parts)
+        self.lifecycle = lifecycle = self.LIFECYCLE(parts)
+        self._admission = Admission(parts, lifecycle)
         self._defaults = ScriptDefaults(context, keys, origin, center)
-        parts = Parts(data, settings, validations, checkpointer, lifecycle, admission, reporter)
-        self._phases = phases = Phases(context, parts, origin)
-        self._failures = Failures(context, phases, validations, lifecycle, reporter)
-        self._watchdog = Watchdog(context, phases, validations, lifecycle, self._failures)
-        self._cluster = Cluster(context, center, parts)
+        self._phases = Phases(parts, lifecycle, self._admission, origin)
+        self._failures = Failures(parts, lifecycle, self._phases)
+        self._watchdog = Watchdog(parts, lifecycle, self._phases, self._failures)
+        self._cluster = Cluster(parts, lifecycle)
         reporter.start(resumed=origin is not None)
         reporter.advise(settings.sync)
         lifecycle.look_for_a_reason()
@@ -138,7 +136,7 @@ class Dispatcher:
                 caller.reply(_call(self._commands, request))
             case _ if self.lifecycle.ended:
                 caller.reply(None)
-            case _ if not self._roster.machines.leads:
+            case _ if not self._machines.leads:
                 raise Error("only machine 0 takes this command; give it the run's own directory")
             case messages.Valid():
                 self._validations.request(caller)
@@ -177,7 +175,7 @@ class Dispatcher:
             case messages.Report():
                 member.metrics, member.progress = request.metrics, request.progress
                 if time.monotonic() > self.lifecycle.stopped_at + OVERRUN_SECONDS:
-                    self._reporter.warn(advice.overrun(self._roster.machines.rank(member.rank)))
+                    self._reporter.warn(advice.overrun(self._machines.rank(member.rank)))
             case messages.OfferValidation():
                 caller.reply(self._validations.assign(member, request.insist))
             case messages.Validated():
@@ -202,9 +200,8 @@ class Dispatcher:
             case messages.GetSettings():
                 caller.reply(self._settings.sync)
             case messages.Saved():
-                self.checkpointer.receive(
-                    member, self._phases.current.label(member, request), caller
-                )
+                saved = self._phases.current.label(member, request)
+                self.checkpointer.receive(member, saved, caller)
             case messages.FirstStep():
                 member.has_stepped, self._settings.rate_is_used = True, request.uses_rate
                 self._data.budget_in_steps = request.budget_in_steps
@@ -218,14 +215,14 @@ class Dispatcher:
     def _advance(self) -> None:
         self._cluster.receive()
         if not self.lifecycle.ended:
-            self._admission.load(self.checkpointer.saved_state)
+            self._admission.load()
             self._phases.current.advance()
             self._settings.count(len(self._roster.training()))
         self.lifecycle.advance()
         self._cluster.send()
 
     def _watch(self) -> None:
-        self._watchdog.look(self._center.stripes)
+        self._watchdog.look()
 
     def _manifest(self, position: Position, states: dict[int, WorkerState]) -> Manifest:
         return Manifest(

@@ -7,13 +7,8 @@ import time
 
 import msgspec
 
-from platoon_like.controller.center import CenterOwner
-from platoon_like.controller.checkpoint import Checkpointer
-from platoon_like.controller.context import Context, Part
-from platoon_like.controller.data import DataTracker
 from platoon_like.controller.members.roster import Mode, Status
-from platoon_like.controller.reporting.reporter import Reporter
-from platoon_like.controller.validation import Validations
+from platoon_like.controller.parts import Coordinator, Parts
 from platoon_like.errors import Error
 from platoon_like.ipc.block import Halt
 from platoon_like.ipc.messages import Problem
@@ -39,22 +34,13 @@ class Ending(msgspec.Struct, frozen=True, tag=True):
         return cls("interrupted", number.name, 128 + number)
 
 
-class Lifecycle(Part):
+class Lifecycle(Coordinator):
     """Each change of state is recorded before any worker can notice it."""
 
-    def __init__(
-        self,
-        context: Context,
-        center: CenterOwner,
-        data: DataTracker,
-        validations: Validations,
-        checkpointer: Checkpointer,
-        reporter: Reporter,
-    ) -> None:
-        super().__init__(context)
-        self._center, self._data, self._validations = center, data, validations
-        self._checkpointer, self._reporter = checkpointer, reporter
-        self._earlier_seconds = checkpointer.latest.manifest.seconds if checkpointer.latest else 0.0
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        latest = self._checkpointer.latest
+        self._earlier_seconds = latest.manifest.seconds if latest else 0.0
         self._ended_at = self._deadline = math.inf  # after the deadline, nobody is waited for
         self._finishing = self._out_of_time = False
         self._has_chosen = not self._machines.leads

@@ -48,10 +48,8 @@ class Participant:
         self.open = False
         self._why_closed = "after close()"
         self._reported: Problem | None = None  # to a launcher, which shows it
-        # These hold the model, from attach() until close(). finish() ends the exchanger's part.
-        self.replica: Replica | None = None
-        self.validator: Validator | None = None
-        self.exchanger: Exchanger | None = None
+        self.replica: Replica | None = None  # from attach() until close(), as are `parts`
+        self.exchanger: Exchanger | None = None  # from attach() until finish()
         self.followers: list[Callable[[], None]] = []  # of the run's steps and validations
         ExitGuard(functools.partial(self.close, exiting=True))
         os.register_at_fork(after_in_child=self._disown)
@@ -76,12 +74,12 @@ class Participant:
         validator = self.VALIDATOR(connection, epochs, replica, given.validate)
         reporter = Reporter(connection, epochs, settings, replica)
         parts = connection, epochs, settings, replica, checkpointer, validator, reporter
-        self._parts = Parts(*parts, self.sampler.untrained, self._proceed)
+        self.parts = Parts(*parts, self.sampler.untrained, self._proceed)
         if saved:
             checkpointer.restore(saved)
-        self._phase = self.PHASES[connection.block.phase](self._parts)
+        self._phase = self.PHASES[connection.block.phase](self.parts)
         proceed = connection.ask(messages.Ready(connection.rank), messages.Proceed)
-        self.replica, self.validator, self.followers = replica, validator, given.followers
+        self.replica, self.followers = replica, given.followers
         if connection.is_validator:
             validator.serve()
             self.close(None)
@@ -98,7 +96,7 @@ class Participant:
             follow()
 
     def stop_training(self) -> None:
-        exchanger, replica = self.attached("finish"), self._parts.replica
+        exchanger, replica = self.attached("finish"), self.parts.replica
         self.exchanger = self.sampler.exchanger = None
         self.sampler.expect_a_step()
         replica.resurvey()  # in full: writes to a frozen tensor's `.data` leave no trace
@@ -107,13 +105,12 @@ class Participant:
 
     def await_the_end(self, load_best: bool = False) -> bool:
         """Once it has stopped training. Returns whether this worker is the chosen one."""
-        assert self.replica and self.validator
-        chosen = self.validator.serve()
+        chosen = self.parts.validator.serve()
         self.connection.check()
-        self.replica.transfer(Op.PULL)
+        self.parts.replica.transfer(Op.PULL)
         self.follow()
         if load_best:
-            self.validator.load_best()
+            self.parts.validator.load_best()
         self.connection.release()
         return chosen
 
@@ -171,7 +168,7 @@ class Participant:
         """Only this changes the worker's phase."""
         if type(self._phase) is not (kind := self.PHASES[proceed.phase]):
             self._phase.close()
-            self._phase = kind(self._parts)
+            self._phase = kind(self.parts)
             self._phase.pull()
             self.exchanger = self.sampler.exchanger = self.exchanger and self._phase
         self._phase.proceed(proceed)
@@ -184,10 +181,9 @@ class Participant:
 
     def _leave(self, error: BaseException | None, exiting: bool) -> None:
         connection, replica = self.connection, self.replica
-        self.open, self.replica, self.validator = False, None, None
-        self.followers = []
+        self.open, self.replica, self.followers = False, None, []
         if replica:
-            del self._parts, self._phase  # which hold the model
+            del self.parts, self._phase  # which hold the model
         self.settings.close()
         # Ctrl-C in one worker started by hand means that it leaves, not that it has failed.
         failed = error is not None and not isinstance(error, KeyboardInterrupt)

@@ -1,13 +1,16 @@
 """The α, τ and η that one worker trains with."""
 
 import functools
+from typing import TYPE_CHECKING
 
 from platoon_like.config import recipe
 from platoon_like.config.schema import Sync
 from platoon_like.config.settings import DEFAULT_BETA, Settings, next_change, settings_at
 from platoon_like.ipc import messages
-from platoon_like.worker.adapters.model import Optimizers
 from platoon_like.worker.connection import Connection
+
+if TYPE_CHECKING:
+    from platoon_like.worker.adapters.torch.optimizers import Optimizers
 
 
 class LiveSettings:
@@ -35,7 +38,7 @@ class LiveSettings:
         """The run's η, or the rate that stands in for it."""
         return self.rate if self.eta is None else self.eta
 
-    def follow(self, optimizers: Optimizers | None) -> None:
+    def follow(self, optimizers: "Optimizers | None") -> None:
         """From now on, keep them at η."""
         self._optimizers, self.changes_at = optimizers, 0
         self.refresh()

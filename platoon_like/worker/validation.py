@@ -68,10 +68,25 @@ class Validator:
                 score = Score(examples, as_metrics(self._validate(model.user_model)))
             finally:
                 self._epochs.validating = False
-            if is_best := self._beats(score, task.to_beat):
+            if is_best := self.beats(score, task):
                 keep(functools.partial(self.save_best, score))
         self.charge(start, timed)
         connection.ask(messages.Validated(connection.rank, score, is_best, step, syncs))
+
+    def offer(self, insist: bool = False) -> ValidationTask | None:
+        """The one that is due, unless another worker has it."""
+        offer = messages.OfferValidation(self._connection.rank, insist)
+        task: ValidationTask | None = self._connection.ask(offer, ValidationTask | None)
+        return task
+
+    def beats(self, score: Score, task: ValidationTask) -> bool:
+        rules = self._connection.config.validation
+        if rules.metric not in score.metrics:
+            source = "the validate function returns" if self._validate else "the trainer gives"
+            given = ", ".join(map(repr, score.metrics)) or "nothing"
+            text = f"validation.metric is {rules.metric!r}, but {source} {given}"
+            self._connection.misconfigured(text, fatal=self.able)
+        return rules.beats(score.metrics.get(rules.metric), task.to_beat)
 
     def charge(self, start: float, timed: bool) -> None:
         """Note the time of the validation that has just ended."""
@@ -100,15 +115,6 @@ class Validator:
     def _syncs(self) -> int | None:
         """All workers', if the center moves only by those."""
         return int(self._connection.block.all_syncs)
-
-    def _beats(self, score: Score, to_beat: float | None) -> bool:
-        rules = self._connection.config.validation
-        if rules.metric not in score.metrics:
-            self._connection.misconfigured(
-                f"validation.metric is {rules.metric!r}, but the validate function returns "
-                f"{', '.join(map(repr, score.metrics)) or 'nothing'}"
-            )
-        return rules.beats(score.metrics.get(rules.metric), to_beat)
 
 
 def as_number(value: Any, name: str) -> float | None:

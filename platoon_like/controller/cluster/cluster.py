@@ -5,13 +5,11 @@ import socket
 from msgspec.structs import replace
 
 from platoon_like.config import resolve
-from platoon_like.controller.center import CenterOwner
 from platoon_like.controller.cluster import messages
 from platoon_like.controller.cluster.messages import AnyMessage, News, Report, Stage, State
 from platoon_like.controller.cluster.network import Network
-from platoon_like.controller.context import Context, Part
-from platoon_like.controller.lifecycle import Ending
-from platoon_like.controller.phases.asynchronous import Parts
+from platoon_like.controller.lifecycle import Ending, Lifecycle
+from platoon_like.controller.parts import Coordinator, Parts
 from platoon_like.controller.reporting.reporter import summarise
 from platoon_like.errors import Error, UsageError
 from platoon_like.ipc.block import Phase
@@ -21,15 +19,13 @@ from platoon_like.run.summary import WorkerSummary
 PARTING_SECONDS = 10  # for the others to hear how this machine has ended
 
 
-class Cluster(Part):
+class Cluster(Coordinator):
     """On one machine it has no network, and nothing to do."""
 
-    def __init__(self, context: Context, center: CenterOwner, parts: Parts) -> None:
-        super().__init__(context)
-        self._center, self._data, self._settings = center, parts.data, parts.settings
-        self._validations, self._lifecycle = parts.validations, parts.lifecycle
-        self._others = self._roster.others
-        self._network = Network(context, center) if self._machines.several else None
+    def __init__(self, parts: Parts, lifecycle: Lifecycle) -> None:
+        super().__init__(parts)
+        self._lifecycle, self._others = lifecycle, self._roster.others
+        self._network = Network(parts.context, parts.center) if self._machines.several else None
         self._reports: dict[int, Report] = {}  # the latest from each other machine
         self._states: dict[int, State] = {}
         self._told: dict[type, object] = {}  # what the latest message of each kind was about

@@ -4,30 +4,20 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from platoon_like.controller.center import CenterOwner
-from platoon_like.controller.context import Context, Part
+from platoon_like.controller import resume
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.members.roster import Member, Mode, Status
-from platoon_like.controller.reporting.reporter import Reporter
-from platoon_like.controller.settings import LiveSettings
+from platoon_like.controller.parts import Coordinator, Parts
 from platoon_like.controller.validation import require_function
 from platoon_like.errors import Error
 from platoon_like.ipc import messages
 from platoon_like.ipc.channel import Caller
 
 
-class Admission(Part):
-    def __init__(
-        self,
-        context: Context,
-        center: CenterOwner,
-        settings: LiveSettings,
-        lifecycle: Lifecycle,
-        reporter: Reporter,
-    ) -> None:
-        super().__init__(context)
-        self._center, self._settings = center, settings
-        self._lifecycle, self._reporter = lifecycle, reporter
+class Admission(Coordinator):
+    def __init__(self, parts: Parts, lifecycle: Lifecycle) -> None:
+        super().__init__(parts)
+        self._lifecycle = lifecycle
 
     def connect(self, request: messages.Connect) -> messages.Connected:
         roster, center = self._roster, self._center
@@ -65,12 +55,12 @@ class Admission(Part):
                 self._roster.move(member, Status.READY, caller)
                 self._center.filled = True
 
-    def load(self, saved_state: Callable[[int, bool], messages.SavedState | None]) -> None:
-        """Hand out the center. `saved_state` takes a rank, and whether the run has yet to start."""
+    def load(self) -> None:
+        """Hand out the center, to one worker first if it is empty."""
         center, starting = self._center, self._lifecycle.state == "starting"
         for member in self._roster.at(Status.ATTACHING):
             if center.filled or self._may_provide(member):
-                saved = None if member.is_validator else saved_state(member.rank, starting)
+                saved = None if member.is_validator else self._saved_state(member, starting)
                 member.answer(messages.Attached(center.handle, not center.filled, saved))
                 self._roster.move(member, Status.LOADING)
 
@@ -82,6 +72,10 @@ class Admission(Part):
             self._roster.move(member, Status.TRAINING)
         if self._roster.training():
             self._lifecycle.start()
+
+    def _saved_state(self, member: Member, resuming: bool) -> messages.SavedState | None:
+        latest = self._checkpointer.latest
+        return resume.inherit(latest, self._config, self._block, member.rank, resuming)
 
     def _awaited(self) -> list[Member]:
         """Nobody will start a worker by hand for a run that is stopping."""

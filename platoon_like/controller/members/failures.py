@@ -1,31 +1,22 @@
 """A worker's way out. However it fails, there is one Failure, and the policy decides."""
 
-from platoon_like.controller.context import Context, Part
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.members.policy import Action, Failure, FailurePolicy, Kind
 from platoon_like.controller.members.roster import Member, Status
+from platoon_like.controller.parts import Coordinator, Parts
 from platoon_like.controller.phases import Phases
-from platoon_like.controller.reporting.reporter import Reporter
-from platoon_like.controller.validation import Validations
 from platoon_like.ipc import messages
 from platoon_like.ipc.messages import Problem
 from platoon_like.system.process import describe_exit
 
 
-class Failures(Part):
+class Failures(Coordinator):
     """Under the launcher, a failure is settled once the worker's process has ended."""
 
-    def __init__(
-        self,
-        context: Context,
-        phases: Phases,
-        validations: Validations,
-        lifecycle: Lifecycle,
-        reporter: Reporter,
-    ) -> None:
-        super().__init__(context)
-        self._policy, self._phases = FailurePolicy(self._config.run, self._roster), phases
-        self._validations, self._lifecycle, self._reporter = validations, lifecycle, reporter
+    def __init__(self, parts: Parts, lifecycle: Lifecycle, phases: Phases) -> None:
+        super().__init__(parts)
+        self._lifecycle, self._phases = lifecycle, phases
+        self._policy = FailurePolicy(self._config.run, self._roster)
         self._losses: dict[Member, tuple[int, int]] = {}  # steps lost, and batches passed on
         self.pending: dict[Member, Failure] = {}  # known before the process has ended
 

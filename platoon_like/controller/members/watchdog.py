@@ -9,13 +9,12 @@ import os
 import time
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from platoon_like.controller.context import Context, Part
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.members.failures import Failures
 from platoon_like.controller.members.policy import Kind
 from platoon_like.controller.members.roster import Member, Status
+from platoon_like.controller.parts import Coordinator, Parts
 from platoon_like.controller.phases import Phases
-from platoon_like.controller.validation import Validations
 from platoon_like.ipc.messages import Problem
 
 LONGEST_TICK = 0.5  # of a longer gap, the rest is time when the controller did not run either
@@ -49,27 +48,21 @@ class Stopwatch:
         return [(member, seconds) for (member, _), seconds in self.seconds.items()]
 
 
-class Watchdog(Part):
+class Watchdog(Coordinator):
     def __init__(
-        self,
-        context: Context,
-        phases: Phases,
-        validations: Validations,
-        lifecycle: Lifecycle,
-        failures: Failures,
+        self, parts: Parts, lifecycle: Lifecycle, phases: Phases, failures: Failures
     ) -> None:
-        super().__init__(context)
-        self._phases, self._validations = phases, validations
-        self._lifecycle, self._failures = lifecycle, failures
+        super().__init__(parts)
+        self._lifecycle, self._phases, self._failures = lifecycle, phases, failures
         self._frozen, self._quiet, self._overdue = Stopwatch(), Stopwatch(), Stopwatch()
         self._awaited = Stopwatch()
         self._longest_pause = self._longest_start = 0.0  # that a worker has come back from
         self._was_starting: set[Member] = set()
         self._validation_hung = False  # then another may well hang too
 
-    def look(self, stripes: int) -> None:
+    def look(self) -> None:
         limit = self._config.run.freeze_seconds
-        for member, seconds in self._frozen.update(self._freeze_suspects(stripes)):
+        for member, seconds in self._frozen.update(self._freeze_suspects()):
             if seconds > limit:
                 problem = Problem(f"frozen for {limit:g} s while others depended on it")
                 self._failures.expect(member, problem, Kind.KILLED)
@@ -77,7 +70,7 @@ class Watchdog(Part):
         if not self._lifecycle.ended:
             self._look_for_hangs()
 
-    def _freeze_suspects(self, stripes: int) -> Iterator[Place]:
+    def _freeze_suspects(self) -> Iterator[Place]:
         live = [member for member in self._roster.members if member.status < Status.LEFT]
         stopped = [member for member in live if member.process.stopped()]
         if len(stopped) == len(live) > 1:
@@ -85,7 +78,7 @@ class Watchdog(Part):
         by_pid = {member.process.pid: member for member in live}
         holders = [
             (lock.holder if lock.holder in by_pid or lock.holder == os.getpid() else 0, lock.takes)
-            for lock in self._block.locks.stripes[:stripes]
+            for lock in self._block.locks.stripes[: self._center.stripes]
         ]
         yield from ((by_pid[pid], place) for pid, place in blockers(holders) if pid in by_pid)
         needed = self._block.in_rounds or any(worker.reply for worker in self._roster.workers())

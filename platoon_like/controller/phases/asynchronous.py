@@ -1,39 +1,21 @@
 """Workers exchange whenever they are ready. The other phases add their waits to this one."""
 
-from typing import NamedTuple
-
-from platoon_like.controller.checkpoint import Checkpointer
-from platoon_like.controller.context import Context, Part
-from platoon_like.controller.data import DataTracker
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.members.admission import Admission
 from platoon_like.controller.members.roster import Member, Status
-from platoon_like.controller.reporting.reporter import Reporter
-from platoon_like.controller.settings import LiveSettings
-from platoon_like.controller.validation import Validations
+from platoon_like.controller.parts import Coordinator, Parts
 from platoon_like.errors import Error
 from platoon_like.ipc import messages
 from platoon_like.ipc.block import Phase
 from platoon_like.ipc.channel import Caller
 
 
-class Parts(NamedTuple):
-    data: DataTracker
-    settings: LiveSettings
-    validations: Validations
-    checkpointer: Checkpointer
-    lifecycle: Lifecycle
-    admission: Admission
-    reporter: Reporter
-
-
-class Asynchronous(Part):
+class Asynchronous(Coordinator):
     PHASE = Phase.ASYNCHRONOUS
 
-    def __init__(self, context: Context, parts: Parts) -> None:
-        super().__init__(context)
-        self._data, self._settings, self._validations, self._checkpointer = parts[:4]
-        self._lifecycle, self._admission = parts.lifecycle, parts.admission
+    def __init__(self, parts: Parts, lifecycle: Lifecycle, admission: Admission) -> None:
+        super().__init__(parts)
+        self._lifecycle, self._admission = lifecycle, admission
 
     def advance(self) -> None:
         """Answer whatever has become possible."""

@@ -7,13 +7,12 @@ are cancelled. Their group changes only at the end of such a round, or when it i
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from platoon_like.config.schema import NEVER
-from platoon_like.controller.context import Context
 from platoon_like.controller.members.roster import Member, Status
-from platoon_like.controller.phases.asynchronous import Parts
 from platoon_like.controller.phases.rounds import Rounds, State
 from platoon_like.ipc.block import Phase
 from platoon_like.ipc.messages import HandOver, Problem, Proceed, Saved
@@ -27,8 +26,8 @@ DESERTED = (
 class Lockstep(Rounds):
     PHASE = Phase.LOCKSTEP
 
-    def __init__(self, context: Context, parts: Parts, end_warmup: Callable[[], None]) -> None:
-        super().__init__(context, parts)
+    def __init__(self, *arguments: Any, end_warmup: Callable[[], None]) -> None:
+        super().__init__(*arguments)
         self._end_warmup, self._synchronous = end_warmup, True
         self._group: list[Member] = []  # longest-serving first
         self._left_at: dict[Member, int] = {}  # the run's examples at the end of its last round

@@ -8,11 +8,11 @@ of them at the same point.
 """
 
 import enum
+from typing import Any
 
 from platoon_like.center.passes import Turn
-from platoon_like.controller.context import Context
 from platoon_like.controller.members.roster import Member, Status
-from platoon_like.controller.phases.asynchronous import Asynchronous, Parts
+from platoon_like.controller.phases.asynchronous import Asynchronous
 from platoon_like.ipc import messages
 from platoon_like.ipc.block import Phase
 from platoon_like.ipc.channel import Caller
@@ -28,8 +28,8 @@ class State(enum.Enum):
 class Rounds(Asynchronous):
     PHASE = Phase.ROUNDS
 
-    def __init__(self, context: Context, parts: Parts) -> None:
-        super().__init__(context, parts)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._state, self._synchronous = State.GATHERING, self._config.sync.kind.synchronous
         self._arrived: dict[Member, messages.Arrive] = {}  # for the round to come, or under way
         self._tickets: dict[Member, int] = {}

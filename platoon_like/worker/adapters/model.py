@@ -5,11 +5,13 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from platoon_like.center.layout import FLOATS, ITEM_BYTES, Frozen, Layout, Tensor
 from platoon_like.errors import Error
-from platoon_like.ipc.messages import OptimizerKind
+
+if TYPE_CHECKING:
+    from platoon_like.worker.adapters.torch.optimizers import Optimizers
 
 
 @dataclass(frozen=True)
@@ -86,43 +88,6 @@ class Gradients(NamedTuple):
     may_overflow: bool  # whether a loss scaler may be there to deal with that
 
 
-class Optimizers(Protocol):
-    """The script's optimizers, known by their places in the list that it has attached.
-
-    Whatever is set here holds only while one of them steps.
-    """
-
-    kind: OptimizerKind
-    rate: float | None  # the first one's default learning rate, if it has one
-    shared_rates: list[float] | None  # for the next step, in place of their own
-    averaged: set[int]  # those whose gradients are the workers' mean, and have yet to be used
-    own_steps: int  # taken on this worker's gradients alone, under the gain
-
-    def __len__(self) -> int: ...
-
-    def rates(self) -> list[float]:
-        """Each parameter group's, as the script has set them."""
-
-    def uses_rate(self) -> bool:
-        """Whether some group trains at `rate`, apart from any rise and decay."""
-
-    def set_eta(self, eta: float | None, script_follows: bool) -> None:
-        """A script that follows η itself sees to the optimizers that it has not attached."""
-
-    def set_gain(self, gain: Callable[[float], float] | None) -> None:
-        """Raise the rate by that function of the own share, as in recipe.py. None ends that."""
-
-    def before_each_step(self, average: Callable[[int, bool], bool] | None) -> None:
-        """Have `average` called once a step's gradients are there, and unscaled.
-
-        It is told which optimizer is about to step, and whether that will skip the step because
-        they have overflowed. It returns whether the step may be taken.
-        """
-
-    def require_to_keep_exchanges(self) -> None:
-        """Refuse one that would overwrite the weights from a copy of its own."""
-
-
 class Model(Protocol):
     """What the worker needs from a framework."""
 
@@ -130,7 +95,7 @@ class Model(Protocol):
     unoptimized: str | None  # a trainable tensor that no optimizer has
 
     @property
-    def optimizers(self) -> Optimizers | None: ...
+    def optimizers(self) -> "Optimizers | None": ...
 
     def survey(self) -> Survey: ...
 

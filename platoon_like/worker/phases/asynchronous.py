@@ -8,7 +8,6 @@ from typing import Any
 from platoon_like.center import native
 from platoon_like.config.schema import NEVER
 from platoon_like.config.settings import is_stale
-from platoon_like.ipc import messages
 from platoon_like.worker.phases.exchanger import Exchanger, Parts
 
 
@@ -76,8 +75,7 @@ class Asynchronous(Exchanger):
             self._alarm = 0
 
     def _offer_to_validate(self) -> None:
-        start, offer = time.perf_counter(), messages.OfferValidation(self._connection.rank)
-        task = self._connection.ask(offer, messages.ValidationTask | None)
+        start, task = time.perf_counter(), self._validator.offer()
         self._slot.validation_seconds += time.perf_counter() - start
         if task:
             with self.pausing():

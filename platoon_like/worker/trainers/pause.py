@@ -18,53 +18,39 @@ class Pause:
 
     def __init__(self, participant: Participant, at_end: Callable[[], None]) -> None:
         self._participant, self._connection = participant, participant.connection
-        self._at_end = at_end
+        self._at_end, self._replica = at_end, participant.parts.replica
+        self._validator = participant.parts.validator
         self._held: contextlib.ExitStack | None = None
         self._task: messages.ValidationTask | None = None
         self._result: messages.Validated | None = None
 
     def hold(self) -> None:
-        participant, connection = self._participant, self._connection
-        if self._held or not (participant.exchanger and participant.replica):
+        if self._held or not (exchanger := self._participant.exchanger):
             return
-        assert participant.validator
         with contextlib.ExitStack() as held:
-            held.callback(participant.validator.charge, time.monotonic(), timed=True)
-            held.enter_context(frameworks.keeping_random_state(connection.device))
-            held.enter_context(participant.exchanger.holding_center())
+            held.callback(self._validator.charge, time.monotonic(), timed=True)
+            held.enter_context(frameworks.keeping_random_state(self._connection.device))
+            held.enter_context(exchanger.holding_center())
             self._held = held.pop_all()
         self._note_position()
 
     def hold_final(self) -> None:
         """Once this worker trains no more. It waits for the others."""
-        participant = self._participant
-        assert participant.validator and participant.replica
-        self._task, self._held = participant.validator.await_task(), contextlib.ExitStack()
+        self._task, self._held = self._validator.await_task(), contextlib.ExitStack()
         self._connection.check()
-        participant.replica.transfer(Op.PULL)
+        self._replica.transfer(Op.PULL)
         self._note_position()
 
     def claim(self) -> None:
         """Make it one of the run's validations."""
-        if self._held and self._participant.exchanger and not self._task:
-            offer = messages.OfferValidation(self._connection.rank, insist=True)
-            self._task = self._connection.ask(offer, messages.ValidationTask | None)
+        self._task = self._task or self._validator.offer(insist=True)
 
     def score(self, metrics: Mapping[str, Any]) -> None:
-        if self._result or not self._task:
-            return
-        participant, rules = self._participant, self._connection.config.validation
-        assert participant.validator and participant.replica
-        score = Score(self._examples, as_metrics(metrics))
-        if rules.metric not in score.metrics:
-            self._connection.misconfigured(
-                f"validation.metric is {rules.metric!r}, which is not among the trainer's "
-                f"({', '.join(score.metrics)}), so the run has no best center",
-                fatal=False,
-            )
-        if best := rules.beats(score.metrics.get(rules.metric), self._task.to_beat):
-            participant.validator.save_best(score, participant.replica.copy_out())
-        self._result = messages.Validated(self._connection.rank, score, best, self._step)
+        if self._task and not self._result:
+            score = Score(self._examples, as_metrics(metrics))
+            if best := self._validator.beats(score, self._task):
+                self._validator.save_best(score, self._replica.copy_out())
+            self._result = messages.Validated(self._connection.rank, score, best, self._step)
 
     def end(self) -> None:
         if not self._held:
@@ -77,5 +63,5 @@ class Pause:
         self._participant.follow()
 
     def _note_position(self) -> None:
-        self._examples: int = self._connection.block.examples
+        self._examples = self._connection.block.examples
         self._step = self._participant.epochs.steps.current

@@ -33,7 +33,6 @@ class TrainerRun:
         """`progress` gives what the lead must not forget, such as its best score so far."""
         self._worker, self._participant = worker, worker._participant
         self._connection, self._progress = self._participant.connection, progress
-        self._pause = Pause(self._participant, self._remember)
         self._last_step, self._preparations = NEVER, 0
         self.leads, self.size = worker.rank == 0, worker.size
         self.returning = self._connection.returning  # after a restart, or in a resumed run
@@ -60,7 +59,7 @@ class TrainerRun:
 
     def make_feed(self, loader: Any, always_shuffle: bool = False) -> Feed:
         dealt = from_data_loader(loader, self._worker.loader, always_shuffle)
-        self.feed = Feed(self._participant, dealt, self._pause.end)
+        self.feed = Feed(self._participant, dealt, lambda: self._pause.end())
         return self.feed
 
     def plan(self, steps_per_epoch: int, epochs: int | None, steps: int | None) -> None:
@@ -87,6 +86,7 @@ class TrainerRun:
             evaluates=self._evaluates,
         )
         self._participant.attach(given)
+        self._pause = Pause(self._participant, self._remember)
         self.global_step = min(self.feed.step, self._last_step - 1)
         self.advance()
 
@@ -119,7 +119,8 @@ class TrainerRun:
                 self._pause.claim()
 
     def score(self, metrics: Mapping[str, Any]) -> None:
-        self._pause.score(metrics)
+        if self._participant.replica:
+            self._pause.score(metrics)
 
     def stop(self) -> None:
         """The trainer has ended its loop. If that is early, the others end theirs too."""

@@ -13,7 +13,7 @@ from platoon_like.errors import Error
 from platoon_like.worker.adapters.model import Gradients, Survey, View, local_names
 from platoon_like.worker.adapters.torch import gradients
 from platoon_like.worker.adapters.torch.library import checksum, sample
-from platoon_like.worker.adapters.torch.optimizers import HookedOptimizers
+from platoon_like.worker.adapters.torch.optimizers import Optimizers
 
 
 class ModuleModel:
@@ -21,7 +21,7 @@ class ModuleModel:
         self, module: torch.nn.Module, optimizers: list[Any], state: Iterable[Any], local: list[str]
     ) -> None:
         self.user_model = module
-        self.optimizers = HookedOptimizers(optimizers, state) if optimizers else None
+        self.optimizers = Optimizers(optimizers, state) if optimizers else None
         self.unoptimized: str | None = None
         self._groups_checked = [0] * len(optimizers)
         tensors = _named_tensors(module)

@@ -15,8 +15,8 @@ from platoon_like.worker.adapters.torch.optimizer import Group, HookedOptimizer
 from platoon_like.worker.adapters.torch.own_weights import undoes_exchanges
 
 
-class HookedOptimizers:
-    """The Optimizers of model.py. Those among the script's `state` only follow η."""
+class Optimizers:
+    """Known by their places in the attached list. Those in the script's `state` only follow η."""
 
     def __init__(self, attached: list[Any], state: Iterable[Any]) -> None:
         self._attached = each = [HookedOptimizer(optimizer) for optimizer in attached]
@@ -24,14 +24,14 @@ class HookedOptimizers:
             raise Error("attach() was given the same optimizer twice")
         others = (HookedOptimizer(o) for o in state if isinstance(o, torch.optim.Optimizer))
         self._others = [hooked for hooked in others if id(hooked.user_optimizer) not in held]
-        self.rate = each[0].rate
+        self.rate = each[0].rate  # the default one
         self.kind = OptimizerKind(
             " and ".join(dict.fromkeys(hooked.kind.name for hooked in each)),
             any(hooked.kind.adaptive for hooked in each),
             any(hooked.kind.second_moment for hooked in each),
         )
-        self.shared_rates: list[float] | None = None
-        self.averaged: set[int] = set()
+        self.shared_rates: list[float] | None = None  # for the next step, in place of their own
+        self.averaged: set[int] = set()  # those whose gradients are the mean, and not yet used
         self._watches: list[torch.utils.hooks.RemovableHandle] = []
         self._began_without_eta = self._has_eta = False
 
@@ -40,6 +40,7 @@ class HookedOptimizers:
 
     @property
     def own_steps(self) -> int:
+        """Taken on this worker's gradients alone, under the gain."""
         return self._attached[0].own_steps
 
     @own_steps.setter
@@ -54,6 +55,7 @@ class HookedOptimizers:
         return [rate for hooked in self._attached for rate in hooked.rates()]
 
     def uses_rate(self) -> bool:
+        """Whether some group trains at `rate`, apart from any rise and decay."""
         return any(
             math.isclose(group[key], self.rate or 0, rel_tol=1e-6)
             for group in self.groups()[0]
@@ -80,6 +82,7 @@ class HookedOptimizers:
             hooked.set_gain(gain)
 
     def before_each_step(self, average: Callable[[int, bool], bool] | None) -> None:
+        """`average` takes the optimizer and whether it has overflowed. It says if that may step."""
         while self._watches:
             self._watches.pop().remove()
         for index, hooked in enumerate(self._attached):
