@@ -7,8 +7,10 @@ tab and its translation. If most lines have further columns, those are ignored.
 """
 
 import argparse
+import csv
 import gzip
 import random
+import re
 import statistics
 import sys
 import unicodedata
@@ -40,6 +42,16 @@ def stands_alone(sign: str) -> bool:
     return unicodedata.category(sign)[0] in "PS" or unicodedata.east_asian_width(sign) == "W"
 
 
+def table(text: str) -> list[list[str]]:
+    """Quotes belong to the sentences, unless a program has put them around the fields."""
+    lines = text.removesuffix("\n").split("\n")
+    fields = [field for line in lines for field in line.split("\t") if field.strip()]
+    wrapped = [re.fullmatch(r'"([^"]|"")*"', field) for field in fields if '"' in field]
+    if all(wrapped) and (len(wrapped) == len(fields) or '""' in text):
+        lines = ["\t".join(row) for row in csv.reader(lines, delimiter="\t")]
+    return [line.strip().split("\t") for line in lines]
+
+
 def read_pairs(path: Path) -> list[tuple[Words, Words]]:
     try:
         with (gzip.open if path.suffix == ".gz" else open)(
@@ -49,8 +61,8 @@ def read_pairs(path: Path) -> list[tuple[Words, Words]]:
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         sys.exit(f"cannot read {path} as UTF-8 text: {error}")
     pairs, skipped = [], {"blank": list[int](), "malformed": [], "too long": []}
-    spaced = text.translate({ord(sign): f" {sign} " for sign in set(text) if stands_alone(sign)})
-    rows = [line.strip().split("\t") for line in spaced.removesuffix("\n").split("\n")]
+    spacing = {ord(sign): f" {sign} " for sign in set(text) if stands_alone(sign)}
+    rows = [[field.translate(spacing) for field in row] for row in table(text)]
     columns = statistics.mode([len(row) for row in rows if len(row) > 1] or [2])
     for number, row in enumerate(rows, 1):
         sides = [side.split() for side in row[:2]]

@@ -42,8 +42,10 @@ class Locks(ctypes.Structure):
     def cancelled(self) -> bool:
         return bool(self.gate.passes & CANCELLED)
 
-    def cancel_passes(self) -> None:
+    def cancel_passes(self) -> int:
+        """Returns how many have finished."""
         native.cancel_passes(ctypes.addressof(self.gate))
+        return int(self.gate.passes & ~CANCELLED)
 
     def reset_passes(self) -> None:
         """Only while nobody is averaging gradients."""

@@ -43,10 +43,11 @@ class Rule:
             return set()
         return {Role.BUFFER, Role.TRAINED} if self.anchored or self.corrected else {Role.BUFFER}
 
-    @property
-    def anchoring(self) -> Op:
-        """What sets x₀ once a worker's weights have been replaced."""
-        return Op.ANCHOR_CORRECTIONS if self.corrected else Op.ANCHOR
+    def anchoring(self, to_center: bool) -> Op:
+        """What sets x₀ once a worker's weights have been replaced, by the center or by others."""
+        if not self.corrected:
+            return Op.ANCHOR
+        return Op.ANCHOR_CORRECTED if to_center else Op.ANCHOR_UNCORRECTED
 
     @property
     def after_plane(self) -> int:

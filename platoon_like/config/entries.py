@@ -121,7 +121,9 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def _tidy(value: Any, fold_case: bool) -> Any:
-    """Make `1e6` a count and "EASGD" a rule."""
+    """Make `1e6` a count, "EASGD" a rule, and NumPy's values Python's."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, list | tuple):
         return [_tidy(item, fold_case) for item in value]
     if isinstance(value, float):

@@ -60,9 +60,16 @@ class DataTracker(Part):
         steps, spans = slot.steps - slot.synced_at, _taken(slot.untrained(), self._block.cursor)
         self._owe(self._owed | dict.fromkeys(spans, member))
         slot.trained, slot.iterating_until, slot.loop_ended = slot.taken, 0, 0
-        slot.awaits_peers = slot.epoch_begun = 0
+        slot.given, slot.given_position = slot.taken, 0
+        slot.awaits_peers = slot.epoch_begun = slot.commits_at = slot.saving = 0
         slot.mark_synced()
         return steps, len(spans)
+
+    def rewind(self, member: Member, spans: list[Span], position: int) -> None:
+        """Batches that a worker has trained on will never reach the center, and so come again."""
+        self._owe(self._owed | dict.fromkeys(spans, member))
+        slot = self._block.slots[member.rank]
+        slot.position = slot.synced_position = min(position, slot.position)
 
     def claim(self, member: Member, before: int, batch_size: int) -> Span | None:
         """The oldest batch that is owed, if it begins before that position."""
@@ -97,14 +104,14 @@ class DataTracker(Part):
                 raise Error(f"nobody was left to train on {name}'s last batches; --resume does")
         for machine in self._machines_behind():
             remarks.append(f"machine {machine} left early, and nobody has trained on its share")
-        for member in self._roster.workers() if self._config.run.deterministic else []:
+        streams = self._block.streams and not self.budget_in_steps
+        for member in self._roster.workers() if self._config.run.deterministic or streams else []:
             name, slot = self._roster.name(member), self._block.slots[member.rank]
-            if not member.done:
-                raise Error(f"{name} is gone, and nobody has trained on its share of the data")
-            if slot.position and slot.epoch < self.epochs:
-                remarks.append(
-                    f"{name} left early, and nobody has trained on its share of the data"
-                )
+            behind, share = slot.epoch < self.epochs, "nobody has trained on its share of the data"
+            if not member.done and (behind or not streams):
+                raise Error(f"{name} is gone, and {share}; --resume does")
+            if slot.position and behind:
+                remarks.append(f"{name} left early, and {share}")
         if remarks and epochs_promised:
             raise Error(remarks[0])
         return remarks
@@ -116,7 +123,9 @@ class DataTracker(Part):
         held = [s for slot in block.slots[:size] for s in slot.untrained()]
         owed, steps = _taken([*self._owed, *held], cursor), self._steps()
         order = self.budget_in_steps, bool(block.whole_permutation)
-        return Position(examples, self.epoch_size, cursor, owed, steps, *order, dict(self._others))
+        streams = [slot.synced_position for slot in block.slots[: size * block.streams]]
+        spans = self.epoch_size, cursor, owed
+        return Position(examples, *spans, steps, *order, dict(self._others), streams)
 
     def place(self, workers: list[WorkerSummary], every_step: bool) -> tuple[Place, int]:
         """As far as the other machines get this one's work with their next join, and its examples
@@ -130,8 +139,9 @@ class DataTracker(Part):
         epoch, script_epoch = min((slot.resume_epoch, slot.script_epoch) for slot in slots)
         streamed = min(slot.synced_position for slot in slots)
         behind = messages.WorkerState(0, 0, epoch, streamed, 0, script_epoch)
-        place = Place(self.epoch_size, position.cursor, position.owed, behind, workers, self.epochs)
-        return place, examples
+        streams = [slot.position for slot in slots] if every_step else position.streams
+        spans = self.epoch_size, position.cursor, position.owed
+        return Place(*spans, behind, workers, self.epochs, streams * self._block.streams), examples
 
     def note_joined(self, machine: int, place: Place, examples: int) -> None:
         """The center holds that machine's work up to there."""

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from platoon_like.config.resolve import STRENGTHS
 from platoon_like.config.schema import Config, Sync
 from platoon_like.config.settings import is_stale
-from platoon_like.ipc.block import Block
-from platoon_like.ipc.messages import SavedState
+from platoon_like.ipc.block import STREAM_EPOCH, Block
+from platoon_like.ipc.messages import AT_THE_START, SavedState, WorkerState
 from platoon_like.run import checkpoint
 from platoon_like.run.checkpoint import Checkpoint, Position
 
@@ -48,17 +48,17 @@ def restore_slots(saved: Checkpoint, config: Config, block: Block) -> None:
     """Call it once the cursor is restored."""
     size, states = len(config.run.devices), saved.manifest.states
     block.all_syncs, adopted = saved.manifest.all_syncs, saved.manifest.adopted
+    block.streams = bool(streams := _stream_positions(saved))
+    reshuffled = _reshuffled(saved, config)
     for rank, slot in enumerate(block.slots[:size]):
-        donor = _donor(saved, config, rank)
-        slot.position = block.cursor
-        if state := adopted or (None if donor is None else states[donor]):
-            slot.epoch, slot.script_epoch = state.epoch, state.script_epoch
-        if adopted:
-            slot.position = adopted.position
-        elif donor == rank and not _reshuffled(saved, config):
+        donor, slot.position = _donor(saved, config, rank), block.cursor
+        if streams:
+            slowest = min(streams.values())
+            slot.position = slowest if reshuffled else streams.get(rank, slowest)
+        elif donor == rank and not (adopted or reshuffled):
             slot.position = states[rank].position
-        elif _streams(saved):
-            slot.position = min(state.position for state in states.values())
+        if state := adopted or (None if donor is None else states[donor]):
+            _take_epochs(block, rank, state, own=donor == rank and not (adopted or reshuffled))
         slot.synced_position = slot.position
     for worker in saved.manifest.workers:
         if worker.rank < size:
@@ -85,8 +85,9 @@ def inherit(
     state = latest.manifest.states[donor] if latest and donor is not None else None
     # With the run's own batches, the epochs that are over pass with none, which brings a
     # scheduler up to date. A script with data of its own would really train them again.
-    if block.cursor or slot.position:
-        slot.epoch, slot.script_epoch = (state.epoch, state.script_epoch) if state else (0, 0)
+    if block.cursor or block.streams or slot.position:
+        foreign = not latest or latest.manifest.adopted or _reshuffled(latest, config)
+        _take_epochs(block, rank, state or AT_THE_START, own=donor == rank and not foreign)
     if latest is None:
         return None
     adopted = latest.folder / checkpoint.OPTIMIZERS
@@ -99,6 +100,13 @@ def inherit(
     carries_on = own and not latest.manifest.adopted
     path = str(latest.folder / checkpoint.worker_file(donor))
     return SavedState(path, optimizers, carries_on and apart, local=own, random=carries_on)
+
+
+def _take_epochs(block: Block, rank: int, state: WorkerState, own: bool) -> None:
+    """Another's state may be of a later epoch, and nobody else reads this rank's stream."""
+    slot = block.slots[rank]
+    ahead = max(state.epoch - slot.position // STREAM_EPOCH, 0) if block.streams and not own else 0
+    slot.epoch, slot.script_epoch = state.epoch - ahead, max(state.script_epoch - ahead, 0)
 
 
 def _all_steps(saved: Checkpoint, size: int) -> int:
@@ -120,11 +128,19 @@ def _donor(saved: Checkpoint, config: Config, rank: int) -> int | None:
 
 def _reshuffled(saved: Checkpoint, config: Config) -> bool:
     """Whether the round-robin order has begun, ended or changed its number of workers."""
-    runs, streams = (saved.config.run, config.run), _streams(saved)
+    runs, streams = (saved.config.run, config.run), bool(_stream_positions(saved))
     before, now = ((run.deterministic or streams) * len(run.devices) for run in runs)
     return before != now
 
 
-def _streams(saved: Checkpoint) -> bool:
-    positions = (state.position for state in saved.manifest.states.values())
-    return not saved.manifest.position.epoch_size and any(positions)
+def _stream_positions(saved: Checkpoint) -> dict[int, int]:
+    """By rank, if the data is a stream. A worker's own file may know of a later one."""
+    manifest, found = saved.manifest, dict(enumerate(saved.manifest.position.streams))
+    if manifest.position.epoch_size:
+        return {}
+    if adopted := manifest.adopted:
+        return found or ({0: adopted.position} if adopted.position else {})
+    if found or any(state.position for state in manifest.states.values()):
+        for rank, state in manifest.states.items():
+            found[rank] = max(found.get(rank, 0), state.position, state.epoch * STREAM_EPOCH)
+    return found

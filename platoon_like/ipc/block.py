@@ -12,6 +12,7 @@ from platoon_like.ipc.notes import SharedNote
 from platoon_like.system import shared_memory
 
 MAX_UNTRAINED = 1024  # batches that one worker may hold, and still pass on if it dies
+STREAM_EPOCH = 2**40  # positions, since a stream's length is unknown
 
 Span = tuple[int, int]  # data positions [begin, end): epoch × examples an epoch + offset
 
@@ -45,6 +46,8 @@ class Slot(ctypes.Structure):
         ("script_epoch", c_int64),  # the numbers from epochs() that it is done with
         ("position", c_int64),  # in a deterministic run or a stream: the end of its last batch
         ("taken", c_int64),  # batches written to `_spans`
+        ("given", c_int64),  # those of them that the script has been given
+        ("given_position", c_int64),  # as `position` will be once it has trained on them
         ("trained", c_int64),  # those of them that were trained on
         ("synced_batches", c_int64),  # those that were trained on before the latest exchange
         ("iterating_until", c_double),  # when it left the run's batches; infinity while in them
@@ -55,8 +58,10 @@ class Slot(ctypes.Structure):
         ("staleness", c_int64),  # the others' exchanges between its latest two
         ("distance", c_double),  # from the center, at the latest exchange that measured it
         ("awaits_peers", c_int64),  # whether it has long been waiting for the others' gradients
+        ("commits_at", c_int64),  # the finished passes at which the others have its gradients
+        ("saving", c_int64),  # whether it is writing its state
         ("results_seen", c_int64),
-        ("_padding", c_char * 8),
+        ("_padding", c_char * 40),
         ("_spans", c_int64 * 2 * MAX_UNTRAINED),  # a ring
         ("note", SharedNote),  # for the others, with its latest gradients
     )
@@ -82,6 +87,10 @@ class Slot(ctypes.Structure):
         """The batches that the center has had nothing from."""
         return self._since(self.synced_batches)
 
+    def mark_trained(self) -> None:
+        self.trained = self.given
+        self.position: int = max(self.given_position, self.position)
+
     def mark_synced(self) -> None:
         self.synced_at, self.synced_batches = self.steps, self.trained
         self.unsynced_examples, self.synced_examples = 0, self.examples
@@ -102,7 +111,8 @@ class Block(ctypes.Structure):
         ("cursor", c_int64),  # the next data position to hand out
         ("all_syncs", c_int64),
         ("lockstep_examples", c_int64),  # all of the group write the same number
-        ("_padding", c_char * 32),
+        ("streams", c_int64),  # whether the data is a stream, of which each rank has its own share
+        ("_padding", c_char * 24),
         # Written by the controller.
         ("changes", c_int64),
         ("halt", c_int64),

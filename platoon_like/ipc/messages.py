@@ -105,6 +105,9 @@ class WorkerState(msgspec.Struct, frozen=True):
     lockstep_examples: int | None = None  # the run's, if all workers had this optimizer state
 
 
+AT_THE_START = WorkerState(0, 0, 0, 0, 0, 0)
+
+
 class OptimizerKind(msgspec.Struct, frozen=True):
     name: str
     adaptive: bool  # it divides by the size of past gradients

@@ -7,11 +7,9 @@ from msgspec.structs import replace
 from platoon_like.config import resolve
 from platoon_like.config.machines import Machines, with_own_keys
 from platoon_like.config.schema import Config
-from platoon_like.ipc.messages import WorkerState
+from platoon_like.ipc.messages import AT_THE_START, WorkerState
 from platoon_like.run.checkpoint import CENTER, OPTIMIZERS, Checkpoint, Manifest, Place, worker_file
 from platoon_like.run.directory import RunDir
-
-AT_THE_START = WorkerState(0, 0, 0, 0, 0, 0)
 
 
 def adopt(run: RunDir, config: Config, machines: Machines, saved: Checkpoint, source: int) -> None:
@@ -42,7 +40,8 @@ def _translated(
     behind = manifest.adopted or min(
         saved.states.values(), key=lambda s: (s.epoch, s.position), default=AT_THE_START
     )
-    place = Place(theirs.epoch_size, theirs.cursor, theirs.owed, behind, manifest.workers)
+    spans = theirs.epoch_size, theirs.cursor, theirs.owed
+    place = Place(*spans, behind, manifest.workers, streams=theirs.streams)
     others = theirs.others | {source: place}
     place = others.pop(machines.index, Place(None, 0, [], AT_THE_START, []))
     position = replace(
@@ -52,9 +51,8 @@ def _translated(
         owed=place.owed,
         steps=(theirs.steps or 0) * machines.own // machines.workers[source],
         others=others,
+        streams=place.streams,
     )
-    if place.behind.position:  # a stream has no batches that can be owed
-        states = {r: replace(s, epoch=min(s.epoch, place.behind.epoch)) for r, s in states.items()}
     return replace(
         manifest,
         config=resolve.dump(with_own_keys(saved.config, config)),

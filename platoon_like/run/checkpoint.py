@@ -36,6 +36,7 @@ class Position(msgspec.Struct, frozen=True):
     budget_in_steps: bool = False
     whole_permutation: bool = True  # even a huge epoch is shuffled in memory
     others: dict[int, "Place"] = {}  # the other machines, as far as this center has their work
+    streams: list[int] = []  # each rank's position, as far as the center has its work
 
 
 class Place(msgspec.Struct, frozen=True):
@@ -47,6 +48,7 @@ class Place(msgspec.Struct, frozen=True):
     behind: WorkerState  # that of the worker that is furthest behind
     workers: list[WorkerSummary]
     epochs: int = 0  # that the one furthest ahead is through with
+    streams: list[int] = []
 
 
 class ValidationState(msgspec.Struct, frozen=True):

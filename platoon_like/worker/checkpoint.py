@@ -87,15 +87,16 @@ class Checkpointer:
             script_epoch=slot.script_epoch,
         )
         path = connection.run.checkpoints.inbox / secrets.token_hex(8)
-        own = self._tree(self._things) | {"random": frameworks.random_state(connection.device)}
-        blobs = weights.blobs(WEIGHTS) | self._replica.memory() | serialize.pack(own)
-        connection.ask(messages.Saved(connection.rank, path.name, state, _write(path, blobs)))
+        blobs = weights.blobs(WEIGHTS) | self._replica.memory()
+        random = frameworks.random_state(connection.device)
+        problem = self._write(path, self._things, blobs, random=random)
+        connection.ask(messages.Saved(connection.rank, path.name, state, problem))
 
     def hand_over(self) -> None:
         """Write what a worker needs, beside the weights, to take the same steps as this one."""
         path = self._connection.run.checkpoints.handover
         path.unlink(missing_ok=True)
-        if problem := _write(path, serialize.pack(self._tree(self._shared()))):
+        if problem := self._write(path, self._shared(), {}):
             warnings.warn(f"the optimizer's state is not handed over: {problem}", stacklevel=1)
 
     def take_over(self, path: str) -> None:
@@ -157,10 +158,22 @@ class Checkpointer:
         if saved_state.random:
             frameworks.set_random_state(own["random"], self._connection.device)
 
-    def _tree(self, things: dict[str, Any]) -> dict[str, Any]:
-        optimizers = self._replica.model.optimizers
-        tree = {"things": self._state_dicts(things), "shared": list(self._shared())}
-        return tree | {"own_steps": optimizers.own_steps if optimizers else 0}
+    def _write(
+        self, path: Path, things: dict[str, Any], blobs: dict[str, files.Blob], **more: Any
+    ) -> str | None:
+        """Returns why it could not."""
+        optimizers, self._slot.saving = self._replica.model.optimizers, True
+        try:
+            tree = {"things": self._state_dicts(things), "shared": list(self._shared()), **more}
+            tree["own_steps"] = optimizers.own_steps if optimizers else 0
+            with contextlib.suppress(OSError):  # it is there already, or the write says why not
+                path.parent.mkdir(parents=True)
+            files.write(path, blobs | serialize.pack(tree), {})
+        except Error as error:
+            return str(error)
+        finally:
+            self._slot.saving = False
+        return None
 
     def _load_own_steps(self, tree: dict[str, Any]) -> None:
         if optimizers := self._replica.model.optimizers:
@@ -208,24 +221,13 @@ class Checkpointer:
         return state_dicts
 
 
-def _write(path: Path, blobs: dict[str, files.Blob]) -> str | None:
-    """Returns why it could not."""
-    try:
-        with contextlib.suppress(OSError):  # it is there already, or the write says why not
-            path.parent.mkdir(parents=True)
-        files.write(path, blobs, {})
-    except Error as error:
-        return str(error)
-    return None
-
-
 def _load(things: dict[str, Any], state_dicts: dict[str, Any], source: str) -> None:
     for name, thing in things.items():
         if name not in state_dicts:
             warnings.warn(f"{name} is not in {source}, and starts afresh", stacklevel=1)
             continue
         try:
-            thing.load_state_dict(state_dicts[name])
+            frameworks.load_state(thing, state_dicts[name])
         except (ValueError, KeyError, RuntimeError) as error:
             raise Error(f"{name} does not fit {source}: {error}") from None
 

@@ -165,7 +165,7 @@ def test_an_endless_stream_survives_a_peek_and_a_restart(sim):
     assert sim.end().reason == "examples"
     even, odd = ([n for _, r, (n,) in seen if r == rank] for rank in (0, 1))
     assert even == list(range(0, 2 * len(even), 2))
-    assert odd == sorted(set(odd)) and odd[-1] == 2 * len(odd) + 1  # less the one that it died with
+    assert odd == list(range(1, 2 * len(odd), 2))  # with the one that it died with
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ class Run(RuleBasedStateMachine):
 
     @initialize(
         kind=st.sampled_from(
-            ["asgd", "asgd", "auto", "allreduce", "easgd", "local-sgd", "easgd-sync"]
+            ["asgd", "asgd", "auto", "allreduce", "allreduce", "easgd", "local-sgd", "easgd-sync"]
         ),
         warmup=st.sampled_from([0, 0, 0.6]),
         deterministic=st.sampled_from([False, False, True]),
@@ -44,8 +44,21 @@ class Run(RuleBasedStateMachine):
         restarts=st.sampled_from([1, 0, 3]),
         by_hand=st.sampled_from([False, False, False, True]),
         head_start=st.integers(0, 40),
+        streams=st.sampled_from([False, False, True]),
     )
-    def start(self, kind, warmup, deterministic, workers, validator, restarts, by_hand, head_start):
+    def start(
+        self,
+        kind,
+        warmup,
+        deterministic,
+        workers,
+        validator,
+        restarts,
+        by_hand,
+        head_start,
+        streams,
+    ):
+        self.sim.streams = streams
         self.kind, self.deterministic, self.workers = kind, deterministic, workers
         self.settings = {"sync__rule": kind, "run__deterministic": deterministic}
         self.settings |= {"run__max_restarts": restarts, "by_hand": by_hand}
@@ -68,8 +81,8 @@ class Run(RuleBasedStateMachine):
     @precondition(lambda self: not self.sim.live)
     @rule(workers=st.integers(1, 3), head_start=st.integers(0, 20))
     def resume(self, workers, head_start):
-        # Another number of workers deals a deterministic run's batches anew.
-        self.resume_with(self.workers if self.deterministic else workers)
+        # Another number of workers deals a stream's or a deterministic run's batches anew.
+        self.resume_with(self.workers if self.deterministic or self.sim.streams else workers)
         self.all_work(head_start)
 
     @live
@@ -100,7 +113,7 @@ class Run(RuleBasedStateMachine):
         elif how == "raises":
             script.throw()
         else:
-            script.hung = script.at in ("training", "validating")
+            script.hung = script.at in ("training", "stepping", "validating")
 
     @precondition(lambda self: self.sim.live and self.sim.by_hand)
     @rule()
@@ -130,7 +143,7 @@ class Run(RuleBasedStateMachine):
     @invariant()
     def the_end_is_honest(self):
         self.sound, sim = False, self.sim
-        if not self.rewound and not any(words in sim.log for words in BEHIND):
+        if not (self.rewound or self.averaged_a_death or any(words in sim.log for words in BEHIND)):
             assert sim.trained.max() <= EPOCHS, sim.log
         if not sim.live:
             assert all(self.asked) and sim.summary.ended
@@ -142,9 +155,17 @@ class Run(RuleBasedStateMachine):
                 self.all_the_work_is_done()
         self.sound = True
 
+    @property
+    def averaged_a_death(self):
+        """Then others may take a worker's step for it, or all their steps may be taken again."""
+        averages = self.kind in ("auto", "allreduce") or "sync__warmup" in self.settings
+        return averages and self.sim.deaths
+
     def all_the_work_is_done(self):
         sim = self.sim
-        assert sim.trained.min() >= EPOCHS, sim.log
+        assert sim.trained.min() >= EPOCHS or self.averaged_a_death, sim.log
+        if self.kind == "allreduce":  # whatever has befallen it
+            assert sim.center.tolist() == pytest.approx([EPOCHS] * EXAMPLES), sim.log
         # A death loses the steps since an exchange, and a periodic checkpoint is a little stale.
         if self.kind == "asgd" and "sync__warmup" not in self.settings and not sim.deaths:
             assert sim.center.min() >= EPOCHS, sim.log

@@ -19,6 +19,7 @@ import msgspec
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from torch.utils.data import IterableDataset
 
 from platoon_like import Error, Worker
 from platoon_like.center.locks import Locks
@@ -41,25 +42,34 @@ TICK = 0.5
 
 def count_examples(worker, script):
     """Each weight counts the times that its example was trained on."""
-    model = {"w": np.zeros(EXAMPLES)}
+    sim, model = script.sim, {"w": np.zeros(EXAMPLES), "seats": np.zeros(4)}
 
     def validate(model):
         script.pause("validating")
         return {"loss": -model["w"].sum()}
 
     worker.attach(model, validate=validate)
-    batches = worker.batches(EXAMPLES, BATCH)
+    if sim.streams:
+        batches = worker.loader(Stream(), BATCH, collate_fn=np.array)
+    else:
+        batches = worker.batches(EXAMPLES, BATCH)
     for _ in worker.epochs(EPOCHS):
         for indices in batches:
             script.pause("training")
-            counts = {"w": np.bincount(indices, minlength=EXAMPLES).astype(float)}
-            worker.average_gradients(counts)
-            model["w"] += counts["w"]
-            script.sim.trained[indices] += (
-                worker._participant.sampler.untrained() > 0
-            )  # else it is padding
+            real = worker._participant.sampler.untrained() > 0  # else it is padding
+            seat = np.eye(4)[worker.rank]  # its mean tells how many workers have given theirs
+            step = {"w": np.bincount(indices, minlength=EXAMPLES) * 1.0, "seats": seat}
+            worker.average_gradients(step, examples=int(real))
+            script.pause("stepping")
+            model["w"] += np.rint(step["w"] / step["seats"].max())
+            sim.trained[indices] += real
             worker.step()
-    script.sim.chosen += worker.finish()
+    sim.chosen += worker.finish()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(EXAMPLES))
 
 
 class Killed(BaseException):
@@ -114,7 +124,7 @@ class Script:
             self._turn.acquire()
         if self.signal:
             raise Killed
-        if self._exception and at in ("training", "validating"):
+        if self._exception and at in ("training", "stepping", "validating"):
             exception, self._exception = self._exception, None
             raise exception
 
@@ -195,6 +205,7 @@ class Simulation:
         self.run, self.script = RunDir(folder), script
         self.now, self.pids, self.bug = 1000.0, itertools.count(2**30), None
         self.trained, self.chosen = np.zeros(EXAMPLES, int), 0
+        self.streams = False
         self.pytorch = False  # whether the scripts use it, which makes them slower to start
         self.scripts, self.live, self.deaths = [], False, 0
         self._writes, self._attempt, self._patches = (

@@ -30,7 +30,8 @@ class Op(enum.IntEnum):
     PULL_SHARED = 12  # all but the local tensors
     JOIN = 13
     CORRECTED_EXCHANGE = 14
-    ANCHOR_CORRECTIONS = 15
+    ANCHOR_UNCORRECTED = 15
+    ANCHOR_CORRECTED = 16
 
 
 class Format(enum.IntEnum):

@@ -3,7 +3,7 @@
 // __init__.py has the same.
 enum Op {
     PULL, PUSH, ANCHOR, EXCHANGE, DOWNPOUR, OFFER, RECOIL, SUM, OUTER, MEAN, ADD_GRADIENT,
-    TAKE_GRADIENT, PULL_SHARED, JOIN, CORRECTED_EXCHANGE, ANCHOR_CORRECTIONS
+    TAKE_GRADIENT, PULL_SHARED, JOIN, CORRECTED_EXCHANGE, ANCHOR_UNCORRECTED, ANCHOR_CORRECTED
 };
 
 struct Params {
@@ -104,9 +104,16 @@ struct CorrectedExchange : Update<F, X | C | M | X0, X | C | X0> {
     }
 };
 
+// Weights from a checkpoint have had none of them.
 template <class F>
-struct AnchorCorrections : Update<F, M, X0, NOTHING> {
-    static INLINE void update(Element<F>& e, const Params&) { e.x0 = e.m; }
+struct AnchorUncorrected : Update<F, 0, X0, NOTHING> {
+    static INLINE void update(Element<F>& e, const Params&) { e.x0 = typename F::Center(0); }
+};
+
+// The center has had them all. It is taken here, since a join may come between any two passes.
+template <class F>
+struct AnchorCorrected : Update<F, C | M, X | X0, NOTHING> {
+    static INLINE void update(Element<F>& e, const Params&) { e.x = F::nearest(e.c), e.x0 = e.m; }
 };
 
 // asgd: c += x − x₀; x = x₀ = c
@@ -213,7 +220,8 @@ INLINE void choose_for_trained(i64 op, const Params& k, Run& run) {
         case EXCHANGE: return run.template with<Exchange<F>>(k);
         case JOIN: return run.template with<Join<F>>(k);
         case CORRECTED_EXCHANGE: return run.template with<CorrectedExchange<F>>(k);
-        case ANCHOR_CORRECTIONS: return run.template with<AnchorCorrections<F>>(k);
+        case ANCHOR_UNCORRECTED: return run.template with<AnchorUncorrected<F>>(k);
+        case ANCHOR_CORRECTED: return run.template with<AnchorCorrected<F>>(k);
         case DOWNPOUR:
             if (momentum) return run.template with<Downpour<F, M>>(k);
             return run.template with<Downpour<F, 0>>(k);
@@ -238,7 +246,7 @@ INLINE bool choose_for_buffer(i64 op, const Params& k, Run& run) {
     if (op == DOWNPOUR || (elastic && k.alpha != 0)) run.template with<Merge<F>>(k);
     else if (elastic) run.template with<Exchange<F>>(k);
     else if (op == JOIN) run.template with<JoinBuffer<F>>(k);
-    else if (op == ANCHOR_CORRECTIONS) run.template with<Push<F, X0>>(k);
+    else if (op == ANCHOR_UNCORRECTED || op == ANCHOR_CORRECTED) run.template with<Push<F, X0>>(k);
     else if (op == RECOIL) run.template with<Pull<F, SPARE>>(k);  // which is the new center
     else if (op == OFFER || op == SUM || op == OUTER || op == MEAN) run.template with<MergeIntoRound<F>>(k);
     else return false;

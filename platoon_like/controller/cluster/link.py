@@ -1,6 +1,9 @@
 """Collectives between the controllers. Only bytes and tensors are sent, and nothing is pickled."""
 
+import contextlib
 import os
+import re
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -8,15 +11,29 @@ import torch
 import torch.distributed as dist
 
 from platoon_like.config.machines import MEETING_SECONDS, Machines
+from platoon_like.errors import Error
 
 FRAME_BYTES = 256  # most talks fit in one, and then need one collective
 LENGTH_BYTES = 4
 CHUNK_ELEMENTS = 2**24  # so that the timeout need not grow with the model
 
 
-class Link:
-    """Each method raises RuntimeError if a machine is gone, or is silent for `seconds`."""
+@contextlib.contextmanager
+def _with_the_others() -> Iterator[None]:
+    """Most errors of torch.distributed are plain RuntimeErrors, as that of no memory is."""
+    try:
+        yield
+    except RuntimeError as error:
+        if re.search("out of memory|allocate memory|bad_alloc", str(error)):
+            raise
+        detail = re.sub(r"^\[.*?\] ", "", str(error)).partition("\n")[0].partition(". ")[0]
+        raise Error(f"another machine is gone or silent ({detail})") from None
 
+
+class Link:
+    """Each method raises Error if a machine is gone, or is silent for `seconds`."""
+
+    @_with_the_others()
     def __init__(self, machines: Machines, seconds: float) -> None:
         assert machines.store, "several machines have one"
         torch.set_num_threads(1)
@@ -32,6 +49,7 @@ class Link:
         self._bulk: Any = None  # the group for tensors, if that is not gloo's
         self.device = "cpu"  # where they must be
 
+    @_with_the_others()
     def use_nccl(self, device: str) -> None:
         os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"  # or a timeout ends the process, unsaved
         torch.cuda.set_device(device)
@@ -47,16 +65,19 @@ class Link:
             frames = [frame + rest for frame, rest in zip(frames, rests, strict=True)]
         return [frame[LENGTH_BYTES:end] for frame, end in zip(frames, ends, strict=True)]
 
+    @_with_the_others()
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place."""
         for chunk in torch.split(tensor, CHUNK_ELEMENTS):
             dist.all_reduce(chunk, group=self._bulk)
         return tensor
 
+    @_with_the_others()
     def take_leads(self, tensor: torch.Tensor) -> None:
         for chunk in torch.split(tensor, CHUNK_ELEMENTS):
             dist.broadcast(chunk, 0, group=self._bulk)
 
+    @_with_the_others()
     def _gather(self, data: bytes, size: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
         everyones = [torch.empty_like(own) for _ in range(self._count)]

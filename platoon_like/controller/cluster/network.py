@@ -1,7 +1,6 @@
 """The thread that talks to the other machines, so that neither the loop nor a worker has to."""
 
 import queue
-import re
 import threading
 import time
 from collections.abc import Sequence
@@ -49,7 +48,8 @@ class Network(Part):
             while self._talk():
                 self._pause()
         except Exception as error:
-            self.inbox.put(News(failure=_ending(error)))
+            problem = Problem.of(error)
+            self.inbox.put(News(failure=Ending("failed", problem.message, problem.exit_status)))
         self.parted.set()
         while True:  # workers in lockstep end their step alone, and go to a round to save
             if self._block.summing.wait_for(self._summing_at):
@@ -138,11 +138,3 @@ class Network(Part):
         self._block.others_note.write(note)
         self._block.summing.advance(self._summing_at)
         self._summing_at += 2
-
-
-def _ending(error: Exception) -> Ending:
-    problem = Problem.of(error)
-    if isinstance(error, RuntimeError):  # torch.distributed's
-        detail = re.sub(r"^\[.*?\] ", "", str(error)).partition("\n")[0].partition(". ")[0]
-        problem = Problem(f"another machine is gone or silent ({detail})")
-    return Ending("failed", problem.message, problem.exit_status)

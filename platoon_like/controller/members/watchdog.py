@@ -1,7 +1,7 @@
 """Finding, and ending, a worker that holds up the run.
 
 One is frozen if it is stuck inside an exchange, or suspended while others need it. One is hung if
-it does nothing in its own code while the run waits for it to start, to end, or to give gradients.
+it does nothing in its own code while the run waits for it to start, save, end or give gradients.
 """
 
 import math
@@ -19,7 +19,7 @@ from platoon_like.ipc.messages import Problem
 
 LONGEST_TICK = 0.5  # of a longer gap, the rest is time when the controller did not run either
 FIRST_VALIDATION = 10  # times the limit, since nothing says how long a validation should take
-FOR_GRADIENTS = 10  # times the limit, since one worker may evaluate in its loop, as under DDP
+LONG_WORK = 10  # times the limit, for a worker that writes its state, or may evaluate in its loop
 
 Place = tuple[Member, Hashable]  # and something that changes whenever the member gets further
 
@@ -101,8 +101,8 @@ class Watchdog(Coordinator):
                 self._warn(member, self._limit(member))
         for member, seconds in self._overdue.update(p for p in busy if self._is_overdue(p[0])):
             self._end_if_hung(member, seconds, self._limit(member))
-        for member, seconds in self._awaited.update(p for p in busy if self._owes_gradients(p[0])):
-            self._end_if_hung(member, seconds, FOR_GRADIENTS * self._limit(member))
+        for member, seconds in self._awaited.update(p for p in busy if self._is_awaited(p[0])):
+            self._end_if_hung(member, seconds, LONG_WORK * self._limit(member))
 
     def _end_if_hung(self, member: Member, seconds: float, limit: float) -> None:
         if seconds > limit:
@@ -111,9 +111,10 @@ class Watchdog(Coordinator):
             self._validation_hung |= self._validations.began(member) > 0
             member.process.abort()
 
-    def _owes_gradients(self, member: Member) -> bool:
-        in_loop = not (self._block.slots[member.rank].loop_ended or self._validations.began(member))
-        return in_loop and self._phases.current.awaits_gradients(member)
+    def _is_awaited(self, member: Member) -> bool:
+        slot = self._block.slots[member.rank]
+        in_loop = not (slot.loop_ended or self._validations.began(member))
+        return slot.saving or (in_loop and self._phases.current.awaits_gradients(member))
 
     def _runs_its_script(self, member: Member) -> bool:
         waits = member.reply or self._block.slots[member.rank].awaits_peers

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from platoon_like.config.schema import NEVER
 from platoon_like.controller.members.roster import Member, Status
 from platoon_like.controller.phases.rounds import Rounds, State
-from platoon_like.ipc.block import Phase
+from platoon_like.ipc.block import Phase, Span
 from platoon_like.ipc.messages import HandOver, Problem, Proceed, Saved
 
 DESERTED = (
@@ -32,6 +32,8 @@ class Lockstep(Rounds):
         self._group: list[Member] = []  # longest-serving first
         self._left_at: dict[Member, int] = {}  # the run's examples at the end of its last round
         self._donor: Member | None = None  # who was asked to hand over, in this round
+        self._at_stake: dict[Member, tuple[list[Span], int]] = {}  # as `rewind` takes them
+        self._committed_examples = self._block.lockstep_examples
 
     def advance(self) -> None:
         super().advance()
@@ -41,9 +43,27 @@ class Lockstep(Rounds):
             self._block.locks.cancel_passes()  # nobody may wait for a member that will not come
 
     def take_back(self, member: Member) -> tuple[int, int]:
+        """The others hold its steps, and may have its latest gradients. If they all go before the
+        next round, the center has had none of that, and their batches come again.
+        """
+        if member not in self._members():
+            return super().take_back(member)
+        slot, passes = self._block.slots[member.rank], self._block.locks.cancel_passes()
+        if 0 < slot.commits_at <= passes:
+            slot.mark_trained()
+            slot.steps += 1
+            slot.unsynced_examples += slot.note.read().batch
+        spans = sorted({*slot.unsynced()} - {*slot.untrained()})
+        self._at_stake[member] = spans, slot.synced_position
         steps, batches = super().take_back(member)
-        others_took_them = any(other is not member for other in self._members())
-        return 0 if others_took_them else steps, batches
+        if self._machines.several or self._members() != [member]:
+            return 0, batches
+        while self._at_stake:
+            gone, (spans, position) = self._at_stake.popitem()
+            self._data.rewind(gone, spans, position)
+            batches += len(spans)
+        self._block.lockstep_examples, self._done = self._committed_examples, {}
+        return steps, batches
 
     def awaits_gradients(self, member: Member) -> bool:
         members, slots = self._members(), self._block.slots
@@ -64,6 +84,10 @@ class Lockstep(Rounds):
         else:
             self._let_in()
             self._regroup()
+
+    def _commit(self) -> None:
+        super()._commit()
+        self._at_stake, self._committed_examples = {}, self._block.lockstep_examples
 
     def _free_to_validate(self) -> list[Member]:
         center_lags = self._members() and self._state is not State.COMMITTED

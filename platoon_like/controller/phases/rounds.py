@@ -37,7 +37,7 @@ class Rounds(Asynchronous):
 
     def advance(self) -> None:
         if self._state is State.PASSING:
-            self._commit()
+            self._await_passes()
         if self._lifecycle.ended:
             return
         self._lifecycle.look_for_a_reason()
@@ -67,7 +67,7 @@ class Rounds(Asynchronous):
                 self._tickets[member] = ticket = (first + position) % 2**32
                 member.answer(messages.RoundStart(Turn(ticket, position, len(members)), alpha))
 
-    def _commit(self) -> None:
+    def _await_passes(self) -> None:
         block, done = self._block, self._done
         for member, ticket in self._tickets.items():
             if not member.present:
@@ -81,11 +81,16 @@ class Rounds(Asynchronous):
         if self._synchronous and len(done) < len(self._tickets):
             self._release(None)  # a death cut the sum short: the others make it again
         else:
-            self._state = State.COMMITTED
-            block.locks.gate.side ^= self._synchronous
-            block.round_examples += sum(each.examples for each in done.values())
-            block.round_steps, block.round_workers = block.steps_taken, len(done)
-            self._checkpointer.note_commit()
+            self._commit()
+
+    def _commit(self) -> None:
+        self._state, block = State.COMMITTED, self._block
+        block.locks.gate.side ^= self._synchronous
+        block.round_examples += sum(done.examples for done in self._done.values())
+        block.round_steps, block.round_workers = block.steps_taken, len(self._done)
+        for member in self._in_the_round():  # it may die before it hears of this
+            block.slots[member.rank].mark_synced()
+        self._checkpointer.note_commit()
 
     def _tasks_are_done(self) -> bool:
         return all(m.reply for m in self._in_the_round()) and not self._validations.hold_the_round()

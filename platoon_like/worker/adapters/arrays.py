@@ -1,7 +1,7 @@
 """A dict of NumPy or CuPy arrays as a model."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,14 @@ class ArrayModel:
                 if bits >> index & 1:
                     del given[view.tensor.name]
 
-        return Gradients(addresses, unused, forget, may_overflow=False)
+        @contextlib.contextmanager
+        def set_aside() -> Iterator[None]:
+            kept = {name: (array, array.copy()) for name, array in given.items()}
+            yield
+            for name, (array, values) in kept.items():
+                given[name], array[...] = array, values
+
+        return Gradients(addresses, unused, forget, set_aside, may_overflow=False)
 
     def optimizer_of(self, name: str) -> int:
         return 0

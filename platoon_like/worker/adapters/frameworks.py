@@ -42,6 +42,15 @@ def select(device: str) -> None:
             transformers.select(device)
 
 
+def load_state(thing: Any, state: Any) -> None:
+    if if_pytorch() and isinstance(thing, sys.modules["torch"].optim.Optimizer):
+        from platoon_like.worker.adapters.torch import late_groups
+
+        late_groups.load(thing, state)
+    else:
+        thing.load_state_dict(state)
+
+
 def limit_threads(count: int) -> None:
     if pytorch := if_pytorch():
         pytorch.limit_threads(count)

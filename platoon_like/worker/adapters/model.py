@@ -85,6 +85,7 @@ class Gradients(NamedTuple):
     addresses: list[int]  # for each tensor of the layout; 0 for one that is not trained
     unused: int  # a bit for each tensor that has only zeros
     forget: Callable[[int], None]  # takes such bits, and leaves those with no gradient again
+    set_aside: Callable[[], contextlib.AbstractContextManager[None]]  # out of the script's reach
     may_overflow: bool  # whether a loss scaler may be there to deal with that
 
 

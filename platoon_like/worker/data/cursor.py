@@ -50,12 +50,12 @@ class SharedCursor:
         return int(self._block.cursor)
 
     def mark(self) -> int:
-        """What to tell `trained` of the batch just taken."""
+        """What to tell `give` of the batch just taken."""
         return int(self._slot.taken)
 
-    def trained(self, mark: int) -> None:
-        """That batch, and those before it, have been trained on."""
-        self._slot.trained = mark
+    def give(self, mark: int) -> None:
+        """The script's next step trains on that batch, and on those before it."""
+        self._slot.given = mark
 
     def take(self, epoch: int, epoch_size: int, batch_size: int) -> Span | None:
         """The next batch, which the slot now holds, or None when the epoch has no more."""
@@ -113,8 +113,8 @@ class RoundRobin:
     def mark(self) -> int:
         return self._drawn
 
-    def trained(self, mark: int) -> None:
-        self._slot.position = mark
+    def give(self, mark: int) -> None:
+        self._slot.given_position = mark
 
     def take(self, epoch: int, epoch_size: int, batch_size: int) -> Span | None:
         first, batch = epoch * epoch_size, self._next_batch(epoch, epoch_size, batch_size)

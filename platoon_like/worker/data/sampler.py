@@ -22,7 +22,7 @@ SPINS, SPIN_SECONDS = 1000, 5  # of empty iterations after the end, in a loop th
 
 class PendingBatch(NamedTuple):
     indices: Any  # as an Order gives them
-    mark: int  # for the cursor, once the batch has been trained on
+    mark: int  # for the cursor, once the script is given the batch
     padding: bool = False  # it only keeps the worker in step, and has no weight
 
 
@@ -53,7 +53,6 @@ class Sampler:
         self._may_peek = connection.returning and not run.deterministic
         self._iteration: Iteration | None = None
         self._yielded: int | None = None  # the examples that it was given since its last step
-        self._mark: int | None = None
         self._has_stepped = False
         self._untrained_epoch = False  # the script has been through one with no step
         self._spins, self._spinning_since = 0, math.inf
@@ -74,17 +73,16 @@ class Sampler:
         self._untrained_epoch = False
         if yielded is None:
             return 1
-        if self._mark is not None:
-            self._cursor.trained(self._mark)
+        self._slot.mark_trained()
         return yielded
 
     def shuffled(self, size: int) -> Order:
         connection = self._connection
         return Shuffled(size, connection.data_seed, connection.block.whole_permutation)
 
-    def count_streamed(self, examples: int) -> None:
-        """The script was given a batch that no cursor knows of."""
-        self._yielded, self._mark = (self._yielded or 0) + examples, None
+    def count_streamed(self, examples: int, position: int) -> None:
+        """The script is given a batch that no cursor knows of."""
+        self._yielded, self._slot.given_position = (self._yielded or 0) + examples, position
 
     def forget_streamed(self) -> None:
         self._yielded = None
@@ -158,7 +156,8 @@ class Sampler:
     def _give(self, iteration: Iteration) -> int:
         batch = iteration.ahead.popleft()
         examples = 0 if batch.padding else len(batch.indices)
-        self._yielded, self._mark = (self._yielded or 0) + examples, batch.mark
+        self._yielded = (self._yielded or 0) + examples
+        self._cursor.give(batch.mark)
         if not self._has_stepped:
             iteration.first.append(batch)
         return examples

@@ -93,7 +93,7 @@ class Replica:
         """Pull the center, or push the weights to it."""
         self.prepare()
         self._pass.run(op)
-        self._anchor()
+        self._anchor(to_center=True)
 
     def copy_out(self) -> HostWeights:
         self.prepare()
@@ -106,7 +106,8 @@ class Replica:
         for view, address in zip(self._survey.views, weights.addresses, strict=True):
             if view.tensor.local or not only_local:
                 self._pass.copy(view.address, address, view.tensor.nbytes)
-        self._anchor()
+        if not only_local:
+            self._anchor(to_center=False)
 
     def memory(self) -> dict[str, Blob]:
         """What a checkpoint must hold for the rule. A built-in one needs nothing."""
@@ -158,18 +159,14 @@ class Replica:
                 "before attach(). Frozen parameters must stay as they are, unless they are named "
                 "in attach(..., local=[...])"
             )
-        if relocated := survey.device != self._survey.device:
+        if survey.device != self._survey.device:
             require_device(survey, self._connection.device)
             if self._trains and self._connection.config.sync.kind.anchored:
                 raise Error("under asgd, move the model to its device before attach()")
-            before = self._pass
-            self._make_pass(survey.device)
-            before.close()
+            self._relocate(survey.device)
         self._survey, self._refused = survey, False
         self._bind_weights()
         self._pass.settle()
-        if relocated:
-            self._anchor()
 
     def close(self) -> None:
         self._pass.close()
@@ -211,6 +208,16 @@ class Replica:
         sizes = self.layout.anchor_bytes(self._anchored_roles())
         self._pass, self._anchors = walk, walk.allocate_anchors(sizes)
 
+    def _relocate(self, device: str) -> None:
+        """The anchors go with the weights."""
+        before, anchors = self._pass, self._anchors
+        self._make_pass(device)
+        for old, new, tensor in zip(anchors, self._anchors, self.layout.tensors, strict=False):
+            if size := tensor.center_bytes * bool(old):
+                before.copy((host := np.empty(size, np.uint8)).ctypes.data, old, size)
+                self._pass.copy(new, host.ctypes.data, size)
+        before.close()
+
     def _key(self) -> int:
         """Seeds the coming exchange's stochastic rounding."""
         return int(self._connection.seed + self._slot.syncs * 0x2C9277B5) & 0xFFFFFFFF
@@ -228,10 +235,10 @@ class Replica:
             f"{self._settings.describe()}; the center did not take it. {advice}"
         )
 
-    def _anchor(self) -> None:
+    def _anchor(self, to_center: bool) -> None:
         """The weights were replaced, which must not count as this worker's progress."""
         if self._anchors:
-            self._pass.run(self._connection.rule.anchoring)
+            self._pass.run(self._connection.rule.anchoring(to_center))
 
     def _swap(self, weights: int, host: int, size: int) -> None:
         spare = np.empty(min(size, SWAP_BYTES), np.uint8)

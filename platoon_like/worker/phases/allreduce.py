@@ -58,6 +58,7 @@ class Allreduce:
             note.unused = as_bytes(gradients.unused)
         self._slot.note.write(note)
         summing = self._connection.block.summing.current
+        self._slot.commits_at = self._passes + size
         self._locks.count_pass()
         if not self._await(self._passes + size):
             return None

@@ -96,6 +96,7 @@ class Lockstep(Rounds):
         if self._optimizers:
             self._optimizers.averaged.clear()
         self._block.lockstep_examples = self._examples - self._elsewhere
+        self._slot.commits_at = 0
         self._count_step(examples, metrics)
         if self._round_due:
             self._exchange()
@@ -150,7 +151,8 @@ class Lockstep(Rounds):
             note.optimizer = optimizer
             if notes := self._allreduce.average(gradients, note):
                 break
-            self._exchange()
+            with gradients.set_aside() if gradients else contextlib.nullcontext():
+                self._exchange()  # in which the script may validate
             if self._next is not self:
                 if gradients and gradients.unused:
                     gradients.forget(gradients.unused)
@@ -195,6 +197,7 @@ class Lockstep(Rounds):
 
     def _exchange(self) -> None:
         slot, before = self._slot, self._slot.sync_seconds
+        slot.commits_at = 0  # the passes are counted anew
         self._block.lockstep_examples = self._examples - self._elsewhere
         proceed = self._round(RULES["allreduce"], slot.unsynced_examples - self._counted)
         self._round_seconds = slot.sync_seconds - before

@@ -1,6 +1,7 @@
 """A module's gradients, made ready for a pass."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -31,4 +32,20 @@ def gather(trained: Sequence[Trained], tensors: int) -> Gradients:
             if bits >> index & 1:
                 parameter.grad = None
 
-    return Gradients(addresses, unused, forget, may_overflow=True)
+    def aside() -> contextlib.AbstractContextManager[None]:
+        return set_aside(parameter for *_, parameter in trained)
+
+    return Gradients(addresses, unused, forget, aside, may_overflow=True)
+
+
+@contextlib.contextmanager
+def set_aside(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    """They have no gradients for a while, and then the very tensors that they had."""
+    kept = [(parameter, parameter.grad) for parameter in parameters]
+    for parameter, _ in kept:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in kept:
+            parameter.grad = gradient

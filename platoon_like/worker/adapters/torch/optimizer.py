@@ -3,6 +3,7 @@
 Each change lasts for that step only, so schedulers and the script work as they would without it.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,13 @@ import torch
 
 from platoon_like.errors import Error
 from platoon_like.ipc.messages import OptimizerKind
+from platoon_like.worker.adapters.torch import gradients
 from platoon_like.worker.adapters.torch.library import checksum, is_dense
 
+untraced: Callable[..., Any] = torch.compiler.disable  # a script may compile its optimizer's step
+
 Group = dict[str, Any]
+Closure = Callable[[], Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -32,7 +37,7 @@ class HookedOptimizer:
         self._factor = 1.0
         self._gain: Callable[[float], float] | None = None
         self._average: Callable[[bool], bool] | None = None
-        self._replaced: list[tuple[Group, str, Any]] = []
+        self._undo = contextlib.ExitStack()  # the changes for the step under way
         self._hooked = self._called = False
         self._at_start: list[int] | None = None
 
@@ -77,8 +82,8 @@ class HookedOptimizer:
     def _hook(self) -> None:
         if not self._hooked:
             self._hooked = True
-            self.user_optimizer.register_step_pre_hook(self._before)
-            self.user_optimizer.register_step_post_hook(self._restore)
+            self.user_optimizer.register_step_pre_hook(untraced(self._before))
+            self.user_optimizer.register_step_post_hook(untraced(self._restore))
 
     def _before(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         self._restore()  # the step before may have raised
@@ -87,10 +92,14 @@ class HookedOptimizer:
         if on_gpu and torch.cuda.is_current_stream_capturing():
             raise self._out_of_reach("is being captured in a CUDA graph")
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not (self._average and callable(closure)):
+        if not callable(closure):
             self._prepare()
             return None
-        # A closure makes the gradients, which must be averaged before the optimizer has them.
+        own = self._evaluated(closure) if self._average else self._deferred(closure)
+        return args[:1], kwargs | {"closure": untraced(own)}
+
+    def _evaluated(self, closure: Closure) -> Closure:
+        """It makes the gradients, which must be averaged before the optimizer has them."""
         with torch.enable_grad():
             losses = [closure()]
         self._prepare()
@@ -103,21 +112,34 @@ class HookedOptimizer:
                 )
             return losses.pop()
 
-        return args[:1], kwargs | {"closure": evaluated}
+        return evaluated
+
+    def _deferred(self, closure: Closure) -> Closure:
+        """It is the script's code, and so sees the script's rates."""
+        self._prepare()
+
+        def deferred() -> Any:
+            self._restore()
+            loss = closure()
+            self._scale_rates()
+            return loss
+
+        return deferred
 
     def _prepare(self) -> None:
         groups = self.user_optimizer.param_groups
-        if self._average and not self._average(self._unscale()):
-            self.user_optimizer.zero_grad(set_to_none=True)  # which leaves it nothing to do
+        if self._average and not self._average(self._unscale()):  # then leave it nothing to do
+            self._undo.enter_context(gradients.set_aside(t for g in groups for t in g["params"]))
         shared, self.shared_rates = self.shared_rates, None
-        for group, rate, own in zip(
-            groups, shared or [], self.rates() if shared else [], strict=False
-        ):
+        for group, rate, own in zip(groups, shared, self.rates(), strict=False) if shared else ():
             if rate != own:
                 self._replace(group, "lr", rate)
         if self._gain:
             self._count_own_step()
-        for group in groups:
+        self._scale_rates()
+
+    def _scale_rates(self) -> None:
+        for group in self.user_optimizer.param_groups:
             gain = self._gain(self._own_share(group)) if self._gain else 1.0
             if self._factor * gain != 1 and group.get("lr") is not None:
                 self._replace(group, "lr", group["lr"] * (self._factor * gain))
@@ -155,13 +177,11 @@ class HookedOptimizer:
         return bool(flag and group.get("weight_decay"))
 
     def _replace(self, group: Group, key: str, value: Any) -> None:
-        self._replaced.append((group, key, group[key]))
+        self._undo.callback(group.__setitem__, key, group[key])
         group[key] = value
 
     def _restore(self, *_: Any) -> None:
-        while self._replaced:
-            group, key, value = self._replaced.pop()
-            group[key] = value
+        self._undo.close()
 
 
 def innermost(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

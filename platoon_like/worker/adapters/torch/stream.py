@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, default_collate, default_convert
 
 from platoon_like.config.schema import NEVER
 from platoon_like.errors import Error, UsageError
+from platoon_like.ipc.block import STREAM_EPOCH
 from platoon_like.worker import serialize
 from platoon_like.worker.adapters import frameworks
 from platoon_like.worker.adapters.torch.samplers import epoch_seed
@@ -17,7 +18,6 @@ from platoon_like.worker.connection import Connection
 from platoon_like.worker.data.epochs import Epochs
 from platoon_like.worker.data.sampler import Sampler
 
-EPOCH = 2**40  # positions, since a stream's length is unknown
 MOST_UNTRAINED = 2  # batches of a whole epoch
 
 Counted = tuple[int, Any]  # a batch, after the number of its examples
@@ -45,7 +45,8 @@ class Stream:
         }
         self._loader = DataLoader(dataset, batch_size, **options)
         self._dealing = False
-        self._began = -1, 0  # the worker's steps and its position, at the latest iteration's start
+        self._position = 0  # after the latest batch that it has given
+        self._began = -1, 0  # the worker's steps and that position, at the latest iteration's start
 
     def __len__(self) -> int:
         return -(-len(self._loader) // self._connection.machines.size)
@@ -62,18 +63,19 @@ class Stream:
     def _share(self) -> Iterator[Any]:
         slot, machines = self._connection.slot, self._connection.machines
         rank, workers = machines.rank(self._connection.rank), machines.size
-        self._dealing = True
+        self._dealing = self._connection.block.streams = True
         if self._began[0] == slot.steps:  # the script only peeked
-            slot.position = self._began[1]
+            self._position = self._began[1]
             self._sampler.forget_streamed()
-        self._began, epoch, given = (slot.steps, slot.position), slot.epoch, 0
-        if (done := max(slot.position - epoch * EPOCH, 0)) < EPOCH:
+        self._position = max(self._position, slot.position)
+        self._began, epoch, given = (slot.steps, self._position), slot.epoch, 0
+        if (done := max(self._position - epoch * STREAM_EPOCH, 0)) < STREAM_EPOCH:
             own = itertools.count(done + (rank - done) % workers, workers)
             for number, (examples, batch) in self._read(epoch, own):
                 if not self._epochs.running:
                     return
-                slot.position, given = epoch * EPOCH + number + 1, given + 1
-                self._sampler.count_streamed(examples)
+                self._position, given = epoch * STREAM_EPOCH + number + 1, given + 1
+                self._sampler.count_streamed(examples, self._position)
                 yield batch
         if not done and slot.steps == self._began[0] and given > MOST_UNTRAINED:
             raise Error(
