@@ -24,7 +24,7 @@ class DataTracker(Part):
         super().__init__(context)
         self._owed: dict[Span, Member | None] = {}  # in order, each with the member that had it
         self._data_ends: dict[Member, int] = {}  # as those who wait there have it
-        self.digest: int | None = None
+        self.fingerprints: dict[str, messages.Fingerprint] = {}
         self.budget_in_steps = False
         self.epoch_size: int | None = None  # this machine's positions
         self.epoch_examples: int | None = None  # on all machines
@@ -41,18 +41,21 @@ class DataTracker(Part):
             here = " on this machine" * self._machines.several
             raise Error(
                 f"the run has epochs of {self.epoch_size:,} examples{here}, not {positions:,}: "
-                "every worker must bring the same training set, and other data needs a plain loader"
+                "every worker must bring the whole training set. Do not split it by rank, and "
+                "give any other data to a plain DataLoader"
             )
         self.epoch_size, self.epoch_examples = positions, examples
 
-    def learn_digest(self, digest: int) -> None:
-        if self.digest not in (None, digest):
-            raise Error(
-                "loader() deals out one order among the workers, and this sampler or iterable "
-                "dataset gives each another. Do not split it by rank, or seed it alike in all; or "
-                "keep it as it is, in a DataLoader of your own"
-            )
-        self.digest = digest
+    def compare(self, name: str, own: messages.Fingerprint) -> None:
+        if own.digest == (first := self.fingerprints.setdefault(name, own)).digest:
+            return
+        text = (
+            f"the {name} differs between the workers, and each needs the same whole, which the "
+            "run deals out. Do not split it by rank, and seed whatever makes it alike in all"
+        )
+        if own.drawn == first.drawn:
+            raise Error(text)
+        self._log.warn(text)  # it may be random data that is meant to be
 
     def take_back(self, member: Member) -> tuple[int, int]:
         """A worker is gone. Returns its steps that are lost, and how many batches it gives back."""

@@ -190,8 +190,8 @@ class Dispatcher(Coordinator):
                     self._data.learn_epoch(request.positions, request.examples)
                 self._validations.learn_epoch(request.examples)
                 caller.reply()
-            case messages.Digest():
-                self._data.learn_digest(request.value)
+            case messages.Compare():
+                self._data.compare(request.name, request.fingerprint)
                 caller.reply()
             case messages.ClaimBatch():
                 caller.reply(self._data.claim(member, request.before, request.batch_size))
@@ -215,6 +215,7 @@ class Dispatcher(Coordinator):
     def _advance(self) -> None:
         self._cluster.receive()
         if not self.lifecycle.ended:
+            self._block.lead = self._roster.appoint_lead()
             self._admission.load()
             self._phases.current.advance()
             self._settings.count(len(self._roster.training()))

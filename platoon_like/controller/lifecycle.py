@@ -203,8 +203,8 @@ class Lifecycle(Coordinator):
             self.fail(Problem.of(error))
 
     def _release(self) -> None:
-        """Answer those who wait. finish() returns True in the first worker that is alive."""
-        for member in self._roster.members:
+        """Answer those who wait. finish() returns True in the lead, or the first that is alive."""
+        for member in sorted(self._roster.members, key=lambda m: m.rank != self._roster.lead):
             too_late = member.status < Status.TRAINING  # as a validator may be
             if too_late and self._roster.launched and not self.aborted:
                 member.process.kill()

@@ -126,6 +126,7 @@ class Block(ctypes.Structure):
         ("measured_tau", c_int64),
         ("phase", c_int64),
         ("workers", c_int64),  # on this machine
+        ("lead", c_int64),  # the rank among them that does what only one may
         ("earlier_examples", c_int64),  # those of the checkpoint that the run resumes from
         ("round_examples", c_int64),
         ("others_examples", c_int64),  # other machines', apart from those in lockstep
@@ -136,7 +137,7 @@ class Block(ctypes.Structure):
         ("round_steps", c_int64),  # all steps, as of the latest round
         ("round_workers", c_int64),  # who took part in that
         ("whole_permutation", c_int64),  # as in Position
-        ("_slot_padding", c_char * 16),
+        ("_slot_padding", c_char * 8),
         # In lockstep on several machines. While it is odd, the controller adds their gradients.
         ("summing", Counter),
         ("others_note", SharedNote),

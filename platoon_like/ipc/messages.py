@@ -114,6 +114,11 @@ class OptimizerKind(msgspec.Struct, frozen=True):
     second_moment: bool  # and that is a moving average, as in Adam
 
 
+class Fingerprint(msgspec.Struct, frozen=True):
+    digest: int
+    drawn: int  # tells apart the random numbers that scripts have drawn before they were seeded
+
+
 class Written(msgspec.Struct, frozen=True):
     """A checkpoint."""
 
@@ -176,10 +181,11 @@ class Epoch(FromWorker, frozen=True):
     positions: int | None  # that the run deals out
 
 
-class Digest(FromWorker, frozen=True):
-    """Of the start of an order that the script supplies. → None, or a refusal"""
+class Compare(FromWorker, frozen=True):
+    """Something of the script's data that all workers must have alike. → None, or a refusal"""
 
-    value: int
+    name: str
+    fingerprint: Fingerprint
 
 
 class FirstStep(FromWorker, frozen=True):
@@ -320,7 +326,7 @@ class Custom(Message, frozen=True):
 
 Arrival = CheckPath | PathChecked | Attach | Ready
 Round = Arrive | Done
-Data = Epoch | Digest | ClaimBatch | AwaitBatches
+Data = Epoch | Compare | ClaimBatch | AwaitBatches
 Validation = OfferValidation | Validated | GetResults
 Training = Round | Data | Validation | FirstStep | Report | GetSettings | Saved
 Command = Status | Valid | Save | Stop | Set | Custom

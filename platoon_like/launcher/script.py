@@ -1,11 +1,14 @@
 """The script that a run starts once for each device."""
 
 import json
+import shlex
+import sys
 from pathlib import Path
 
 import msgspec
 
 from platoon_like.errors import UsageError
+from platoon_like.launcher import sources
 from platoon_like.run.directory import RunDir
 from platoon_like.system import disk
 
@@ -27,6 +30,24 @@ class Script(msgspec.Struct, frozen=True):
         elif not (path := Path(self.name)).is_file():
             fault = "is no file" if path.exists() else "does not exist"
             raise UsageError(f"the script {path} {fault}")
+
+    def require_a_worker(self) -> None:
+        """Without one, every copy trains by itself, and is found out only when it has ended."""
+        if not (file := sources.main_file(self.name, self.module)):
+            return
+        folder = Path.cwd() if self.module else file.resolve().parent
+        if sources.may_make_a_worker(file, folder):
+            return
+        text = f"{self.name} does not seem to make a platoon_like.Worker, without which every copy"
+        advice = "add Worker() and attach(), as docs/migrating.md shows"
+        if not sources.is_for_torchrun(file):
+            print(f"platoon-like: warning: {text} trains by itself; {advice}", file=sys.stderr)
+            return
+        command = shlex.join([*["-m"] * self.module, self.name, *self.arguments])
+        raise UsageError(
+            f"{text} would take itself for rank 0. It is written for torchrun, so start it with "
+            f"`torchrun --nproc-per-node N {command}`; or {advice}"
+        )
 
     def record(self, run: RunDir) -> None:
         """In ASCII, since an argument may hold bytes that are not UTF-8."""

@@ -113,6 +113,7 @@ def supervise(
     If it is `interactive`, a lone worker reads our standard input, as a debugger needs to.
     """
     script.require()
+    script.require_a_worker()
     with opening as opened:
         with contextlib.suppress(Error):  # the controller tells of a full disk
             script.record(opened.run)

@@ -48,11 +48,9 @@ class Arguments(NamedTuple):
                 raise Error(f"{name} must be a function, not a {type(function).__name__}")
         if on_validation is not None and validate is None:
             raise Error("on_validation would never be called; pass validate=function too")
-        if not all(isinstance(name, str) for name in _listed(local)):
-            raise Error(f'local must be a list of names, like ["queue"], not {local!r:.80}')
         optimizers, schedulers = _listed(optimizer), _listed(scheduler)
         state = checked_state(state, schedulers)
-        adapted = frameworks.adapt(model, optimizers, state.values(), _listed(local))
+        adapted = frameworks.adapt(model, optimizers, state.values(), checked_local(local))
         schedules = [
             schedule_for(given, optimizers, validate is not None, connection, epochs)
             for given in schedulers
@@ -62,6 +60,12 @@ class Arguments(NamedTuple):
             followers.append(functools.partial(results.deliver, connection, on_validation))
         objects = named_objects(state, optimizers, schedules)
         return Attachments(adapted, schedules, objects, followers, validate, rule)
+
+
+def checked_local(local: Any) -> list[str]:
+    if not all(isinstance(name, str) for name in _listed(local)):
+        raise Error(f'local must be a list of names, like ["queue"], not {local!r:.80}')
+    return _listed(local)
 
 
 def _listed(value: Any) -> list[Any]:

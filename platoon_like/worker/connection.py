@@ -37,7 +37,7 @@ class Connection:
         self.run, self.launched = run, rank is not None
         self._address = address = self._find_controller()
         self._channel = Channel(address)
-        self._released, self._compared = threading.Event(), False
+        self._released, self._compared = threading.Event(), set[str]()
         try:
             connect = messages.Connect(Process.current(), rank, device)
             connected: messages.Connected = self._channel.ask(connect, messages.Connected)
@@ -54,7 +54,7 @@ class Connection:
         self.config = self.run.read_config()
         self.size, self.slot = len(self.config.run.devices), self.block.slots[self.rank]
         self.machines = self.run.machines(self.config)
-        self.lead = self.run.lead(self.machines)
+        self.main_run = self.run.lead(self.machines)
         self.set_seeds()
         traced = self.config.run.trace
         self.timeline = Timeline(self.run, self.config, self.rank) if traced else None
@@ -66,6 +66,11 @@ class Connection:
     def attempt(self) -> str:
         """A name that differs between one controller of the run and the next."""
         return self._address.block.strip("/")
+
+    @property
+    def leads(self) -> bool:
+        """Whether it is the one worker of the run that evaluates and saves for a trainer."""
+        return self.machines.leads and self.rank == self.block.lead
 
     @property
     def rule(self) -> Rule:
@@ -102,11 +107,11 @@ class Connection:
         entropy = [self.data_seed, self.machines.rank(self.rank), self.restarts]
         self.seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
-    def require_same(self, digest: int) -> None:
-        """Of the data's order, in every worker. Only a process's first is compared."""
-        if not self._compared:
-            self._compared = True
-            self.ask(messages.Digest(self.rank, digest))
+    def require_same(self, name: str, digest: int, drawn: int = 0) -> None:
+        """In every worker. Only a process's first by each name is compared."""
+        if name not in self._compared:
+            self._compared.add(name)
+            self.ask(messages.Compare(self.rank, name, messages.Fingerprint(digest, drawn)))
 
     def check(self) -> None:
         """Exit if the run has failed, was interrupted or has lost its controller.

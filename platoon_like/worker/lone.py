@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any, ClassVar
 from platoon_like.center.native import Op
 from platoon_like.config import entries
 from platoon_like.config.resolve import resolve
+from platoon_like.errors import UsageError
 from platoon_like.hardware.devices import default_devices
 from platoon_like.ipc.block import Phase
 from platoon_like.ipc.channel import ControllerGone
@@ -105,9 +107,22 @@ class LoneParticipant(Participant):
     CHECKPOINTER, VALIDATOR = LoneCheckpointer, LoneValidator
 
     def _connect(self, device: str | None) -> Connection:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in os.environ:
+            raise UsageError(
+                "this script makes a platoon_like.Worker, and so would train separate "
+                f"copies under torchrun; start it with `{_right_command()}`"
+            )
         text = "running alone, with no averaging and no files kept; see `platoon-like run`"
         print(f"platoon-like: {text}", file=sys.stderr)
         return LoneConnection(device)
 
     def _prepare(self, given: Attachments) -> Attachments:
         return dataclasses.replace(given, rule=None)
+
+
+def _right_command() -> str:
+    script, *arguments = sys.argv
+    module = getattr(sys.modules["__main__"].__spec__, "name", None)
+    command = ["platoon-like", "run", *(["-m", module] if module else [script])]
+    command += ["-n", os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"])]
+    return shlex.join(command + ["--", *arguments] * bool(arguments))

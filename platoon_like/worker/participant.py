@@ -1,5 +1,6 @@
 """A worker's parts, put together, and their course from connecting to the run to leaving it."""
 
+import contextlib
 import faulthandler
 import functools
 import os
@@ -24,6 +25,7 @@ from platoon_like.worker.data.epochs import Epochs
 from platoon_like.worker.data.progress import Progress
 from platoon_like.worker.data.sampler import Sampler
 from platoon_like.worker.exchange.replica import Replica
+from platoon_like.worker.main_first import MainFirst
 from platoon_like.worker.phases.asynchronous import Asynchronous
 from platoon_like.worker.phases.exchanger import Exchanger, Parts
 from platoon_like.worker.phases.lockstep import Lockstep
@@ -32,6 +34,11 @@ from platoon_like.worker.reporting import Reporter
 from platoon_like.worker.settings import LiveSettings
 from platoon_like.worker.signals import ExitGuard
 from platoon_like.worker.validation import Validator
+
+UNATTACHED = (
+    "the script trains a model that is not attached, and so trains it by itself; call "
+    "worker.attach() first or, under a trainer, use huggingface.prepare() or ElasticStrategy()"
+)
 
 
 class Participant:
@@ -51,6 +58,7 @@ class Participant:
         self.replica: Replica | None = None  # from attach() until close(), as are `parts`
         self.exchanger: Exchanger | None = None  # from attach() until finish()
         self.followers: list[Callable[[], None]] = []  # of the run's steps and validations
+        self._until_attached = contextlib.ExitStack()
         ExitGuard(functools.partial(self.close, exiting=True))
         os.register_at_fork(after_in_child=self._disown)
         self.connection = connection = self._connect(requested_device())
@@ -60,6 +68,12 @@ class Participant:
         self.progress = Progress(connection, self.epochs)
         self.settings = LiveSettings(connection)
         frameworks.select(connection.device)
+        self.main_first, self.drawn = MainFirst(connection), frameworks.drawn_digest()
+        self._until_attached.callback(self.main_first.close)
+        if connection.machines.size > 1:
+            frameworks.let_the_main_process_go_first(self.main_first)
+        if pytorch := frameworks.if_pytorch():
+            self._until_attached.callback(pytorch.warn_of_steps(UNATTACHED))
         frameworks.seed(connection.config.run.seed)
         self._seeded_pytorch = "torch" in sys.modules
 
@@ -69,6 +83,7 @@ class Participant:
 
     def attach(self, given: Attachments) -> None:
         connection, epochs, settings = self.connection, self.epochs, self.settings
+        self._until_attached.close()
         replica, saved = attaching.attach(connection, settings, self._prepare(given))
         checkpointer = self.CHECKPOINTER(connection, replica, given.objects)
         validator = self.VALIDATOR(connection, epochs, replica, given.validate)
@@ -184,6 +199,7 @@ class Participant:
         self.open, self.replica, self.followers = False, None, []
         if replica:
             del self.parts, self._phase  # which hold the model
+        self._until_attached.close()
         self.settings.close()
         # Ctrl-C in one worker started by hand means that it leaves, not that it has failed.
         failed = error is not None and not isinstance(error, KeyboardInterrupt)

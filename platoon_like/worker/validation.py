@@ -110,7 +110,7 @@ class Validator:
         best.write(self._connection.run.best, score, weights)
 
     def _read_best(self) -> Mapping[str, Bytes]:
-        return files.read(path) if (path := self._connection.lead.best).exists() else {}
+        return files.read(path) if (path := self._connection.main_run.best).exists() else {}
 
     def _syncs(self) -> int | None:
         """All workers', if the center moves only by those."""

@@ -171,13 +171,14 @@ class Cluster(Coordinator):
                 f"an epoch has {theirs.epoch_examples:,} examples on machine {machine} and "
                 f"{ours:,} on machine {self._machines.index}; each needs the whole training set"
             )
-        if theirs.digest is not None:
-            self._data.learn_digest(theirs.digest)
+        for name, fingerprint in theirs.fingerprints.items():
+            self._data.compare(name, fingerprint)
 
     def _report(self) -> None:
         data = self._data
         place, examples = data.place(self.own_workers(), self._block.phase == Phase.LOCKSTEP)
-        self._post(Report(place, examples, self._own_progress(), data.epoch_examples, data.digest))
+        same = data.epoch_examples, dict(data.fingerprints)
+        self._post(Report(place, examples, self._own_progress(), *same))
 
     def _own_progress(self) -> float:
         return max(member.progress for member in self._roster.workers())

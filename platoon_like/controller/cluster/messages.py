@@ -7,6 +7,7 @@ import msgspec
 from platoon_like.center.layout import Layout
 from platoon_like.config.schema import Sync
 from platoon_like.controller.lifecycle import Ending
+from platoon_like.ipc.messages import Fingerprint
 from platoon_like.ipc.notes import Note
 from platoon_like.ipc.scores import Score
 from platoon_like.run.checkpoint import Place, ValidationState
@@ -47,7 +48,7 @@ class Report(Message, frozen=True):
     examples: int  # its own up to that place, since this attempt began
     progress: float
     epoch_examples: int | None
-    digest: int | None  # of the data's order
+    fingerprints: dict[str, Fingerprint]
 
 
 class Stop(Message, frozen=True):

@@ -58,7 +58,7 @@ class Member:
     process: Process = NO_PROCESS
     reply: Caller | None = None  # while it waits for the controller
     validates: bool = False
-    paced: bool = False  # its script says when to validate, and only rank 0 does
+    paced: bool = False  # its script says when to validate, and only the lead does
     began: bool = False  # to train
     done: bool = False  # it has finished with training
     lost: bool = False  # it died or failed
@@ -117,6 +117,7 @@ class Roster:
         """`earlier` is the workers of the checkpoint that the run resumes from."""
         self._config, self.mode, self.launched = config, mode, mode is Mode.LAUNCHED
         self.size, self.machines = len(config.run.devices), machines or Machines.single(config)
+        self.lead = 0
         self.others = Others(started=not self.machines.several, done=not self.machines.several)
         status = Status.STARTING if self.launched else Status.GONE
         self.members = [Member(r, d, status, r == self.size) for r, d in enumerate(config.devices)]
@@ -169,6 +170,13 @@ class Roster:
         member.began |= status is Status.TRAINING
         member.done |= status is (Status.RELEASED if member.is_validator else Status.IDLE)
 
+    def appoint_lead(self) -> int:
+        """It is rank 0 and, once that is gone for good, the first that is left."""
+        lead = self.members[self.lead]
+        if lead.status is Status.GONE and (lead.connections or self.launched):
+            self.lead = next((m.rank for m in self.workers() if m.status <= Status.IDLE), self.lead)
+        return self.lead
+
     def at(self, *statuses: Status) -> list[Member]:
         return [member for member in self.members if member.status in statuses]
 
@@ -184,7 +192,7 @@ class Roster:
     def validators(self) -> list[Member]:
         """Those who may be asked to validate: the dedicated one alone, while it is there."""
         at_work = self.at(Status.TRAINING, Status.IDLE) if self.machines.leads else []
-        able = [m for m in at_work if (m.rank == 0 if m.paced else m.validates)]
+        able = [m for m in at_work if (m.rank == self.lead if m.paced else m.validates)]
         return [member for member in able if member.is_validator] or able
 
     def awaited_at_start(self) -> list[Member]:

@@ -68,7 +68,7 @@ class Reporter(Part):
 
             self._tensorboard = TensorBoard(self._run.path / "tensorboard", summary.examples)
         since = f", resumed at {summary.examples:,} examples" if resumed else ""
-        self.inform(f"run in {self._run}{since}: {_character(config)}")
+        self.inform(f"run in {self._run}{since}")
         if (machines := self._machines).several:
             first, count = machines.rank(0), len(machines.workers)
             ranks = format_ranges(range(first, first + machines.own))
@@ -84,6 +84,8 @@ class Reporter(Part):
             self.say(f"{self._roster.name(member)} connected on {member.device}")
 
     def center(self, handle: Handle, layout: Layout) -> None:
+        """Only now is the rule settled, since the script's trainer may choose it."""
+        self.inform(f"rule: {_character(self._config)}")
         self._log.event(events.Center(handle.location, handle.size))
         self.inform(f"center: {handle.size / 1e6:,.2f} MB on {handle.location}")
         if frozen := len(layout.frozen):

@@ -1,15 +1,21 @@
-"""Transformers' choice of a device. Left alone, every worker would take all GPUs, from cuda:0."""
+"""What Transformers and Accelerate must know of the run before there is a trainer."""
 
 import functools
+import sys
 from typing import Any
 from unittest import mock
 
 import torch
-from transformers import TrainingArguments
+
+from platoon_like.worker.main_first import MainFirst
 
 
 def select(device: str) -> None:
-    """It has no setting for this, and a Trainer moves the model as soon as it is made."""
+    """Left alone, every worker would take all GPUs, from cuda:0. There is no setting for this, and
+    a Trainer moves the model as soon as it is made.
+    """
+    from transformers import TrainingArguments
+
     choose = TrainingArguments._setup_devices.func
 
     def choose_ours(arguments: Any) -> torch.device:
@@ -21,3 +27,17 @@ def select(device: str) -> None:
 
     TrainingArguments._setup_devices = functools.cached_property(choose_ours)
     TrainingArguments._setup_devices.__set_name__(TrainingArguments, "_setup_devices")
+
+
+def let_the_main_process_go_first(main_first: MainFirst) -> None:
+    """To them each worker is the only process, and so would wait for nobody."""
+    if "transformers" in sys.modules:
+        from transformers import TrainingArguments
+
+        def block(_: object, local: bool = True, desc: str = "") -> Any:
+            return main_first.block(local)
+
+        TrainingArguments.main_process_first = block
+    if accelerate := sys.modules.get("accelerate"):
+        accelerate.PartialState.main_process_first = lambda _: main_first.block(local=False)
+        accelerate.PartialState.local_main_process_first = lambda _: main_first.block(local=True)

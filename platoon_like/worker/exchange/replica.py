@@ -11,7 +11,7 @@ from platoon_like.center.layout import Layout
 from platoon_like.center.native import Op, Role
 from platoon_like.center.passes import Turn
 from platoon_like.center.store import Center
-from platoon_like.errors import Error
+from platoon_like.errors import LOCAL_IS_FOR, Error
 from platoon_like.run.weights import Blob, Bytes, HostWeights
 from platoon_like.worker.adapters.model import Gradients, Model, Survey
 from platoon_like.worker.connection import Connection
@@ -156,8 +156,8 @@ class Replica:
         if difference := survey.layout.difference(expected):
             raise Error(
                 f"the model changed after attach(): {difference}. Convert, load and resize it "
-                "before attach(). Frozen parameters must stay as they are, unless they are named "
-                "in attach(..., local=[...])"
+                "before training begins. Frozen parameters must stay as they are, unless they "
+                f"are named in local=[...] of {LOCAL_IS_FOR}"
             )
         if survey.device != self._survey.device:
             require_device(survey, self._connection.device)

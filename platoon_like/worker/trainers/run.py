@@ -1,15 +1,13 @@
-"""What huggingface.py and lightning.py have in common.
+"""The run, as a trainer takes part in it. This is what huggingface/ and lightning/ have in common.
 
-Every worker runs the trainer's loop. Only the lead, which is rank 0, evaluates, logs and saves, as
-under DDP, and it does so with the center in its model.
+Every worker runs the trainer's loop. Only the lead evaluates, logs and saves, as rank 0 does under
+DDP, and it does so with the center in its model.
 """
 
-import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
-
-from filelock import FileLock
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 from platoon_like.config.schema import NEVER
 from platoon_like.errors import UsageError
@@ -17,26 +15,51 @@ from platoon_like.ipc import messages
 from platoon_like.run import weights as files
 from platoon_like.worker import serialize
 from platoon_like.worker.adapters import frameworks
-from platoon_like.worker.adapters.torch.loader import from_data_loader
+from platoon_like.worker.adapters.torch.gradients import unscaled
+from platoon_like.worker.adapters.torch.loader import Loader, from_data_loader
 from platoon_like.worker.api import Worker
-from platoon_like.worker.attachments import Attachments
+from platoon_like.worker.attachments import Attachments, checked_local
 from platoon_like.worker.checkpoint import named_objects
 from platoon_like.worker.schedules import ByMetric, Schedule
+from platoon_like.worker.trainers import same_data
+from platoon_like.worker.trainers.collectives import Collectives
 from platoon_like.worker.trainers.feed import Feed
 from platoon_like.worker.trainers.pause import Pause
+
+
+class Trainer(Protocol):
+    def progress(self) -> Mapping[str, Any]:
+        """What the lead must not forget, such as its best score so far."""
+
+    def take_the_lead(self) -> None:
+        """The worker that had it is gone for good."""
+
+    def is_training(self) -> bool:
+        """And not evaluating."""
 
 
 class TrainerRun:
     feed: Feed
 
-    def __init__(self, worker: Worker, progress: Callable[[], Mapping[str, Any]]) -> None:
-        """`progress` gives what the lead must not forget, such as its best score so far."""
-        self._worker, self._participant = worker, worker._participant
-        self._connection, self._progress = self._participant.connection, progress
-        self._last_step, self._preparations = NEVER, 0
-        self.leads, self.size = worker.rank == 0, worker.size
+    def __init__(self, worker: Worker, trainer: Trainer, local: Sequence[str]) -> None:
+        self._worker, self._participant, self._trainer = worker, worker._participant, trainer
+        self._connection, self._local = self._participant.connection, checked_local(local)
+        self._last_step = NEVER
+        self.collectives = Collectives(trainer.is_training)
+        self.leads, self.size = self._connection.leads, worker.size
         self.returning = self._connection.returning  # after a restart, or in a resumed run
+        self.main_first = self._participant.main_first.block
+        self.require_same = functools.partial(same_data.require_same, self._participant)
         self.global_step = 0  # as the trainer is told it
+
+    @property
+    def averages(self) -> bool:
+        """Whether gradients now are."""
+        return bool(self._participant.exchanger and self._participant.exchanger.averages)
+
+    @property
+    def always_averages(self) -> bool:
+        return self.size == 1 or self._connection.config.sync.rule == "allreduce"
 
     def configure(self, metric: str, goal: str, seed: int, evaluates: bool) -> None:
         """Make the trainer's settings the run's, unless the user has set those."""
@@ -59,6 +82,8 @@ class TrainerRun:
 
     def make_feed(self, loader: Any, always_shuffle: bool = False) -> Feed:
         dealt = from_data_loader(loader, self._worker.loader, always_shuffle)
+        if isinstance(dealt, Loader):  # a stream compares its first batch
+            self.require_same("training data", dealt.dataset, loader)
         self.feed = Feed(self._participant, dealt, lambda: self._pause.end())
         return self.feed
 
@@ -78,8 +103,13 @@ class TrainerRun:
     ) -> None:
         if self.leads and not self.returning:
             self._connection.run.trainer.unlink(missing_ok=True)
+        self._model = frameworks.adapt(model, optimizers, (), self._local)
+        if self._model.optimizers:
+            self._model.optimizers.averages_early = True
+        if self.size > 1:
+            self.collectives.watch(model)
         given = Attachments(
-            frameworks.adapt(model, optimizers, (), []),
+            self._model,
             schedules,
             named_objects(state, optimizers, schedules),
             [schedule.catch_up for schedule in schedules],
@@ -90,15 +120,24 @@ class TrainerRun:
         self.global_step = min(self.feed.step, self._last_step - 1)
         self.advance()
 
-    def average_gradients(self, weight: Any = None) -> None:
-        """`weight` is this worker's in the mean, if that is not its number of examples."""
-        if (exchanger := self._participant.exchanger) and exchanger.averages:
+    def average_gradients(self, scaler: Any, weight: Any = None) -> None:
+        """After a backward pass, as DDP does. `weight` is this worker's in the mean, if that is
+        not its number of examples.
+        """
+        optimizers = self._model.optimizers
+        if self.averages and optimizers and len(optimizers.averaged) < len(optimizers):
             counts = weight is not None and self._participant.sampler.untrained()
-            self._worker.average_gradients(examples=int(weight) if counts else None)
+            with unscaled(self._model.user_model, scaler):
+                self._worker.average_gradients(examples=int(weight) if counts else None)
 
     def step(self, intervals: Iterable[Sequence[int]], **metrics: Any) -> None:
-        self._worker.step(**metrics)
+        """Call `end_step` once the script's callbacks have seen it too."""
+        with self._participant.parts.checkpointer.deferring():
+            self._worker.step(**metrics)
         self.advance(intervals)
+
+    def end_step(self) -> None:
+        self._participant.parts.checkpointer.save_if_deferred()
 
     def advance(self, intervals: Iterable[Sequence[int]] = ()) -> None:
         """Draw the next batch. If there is none, wait for the others and take the final center."""
@@ -110,10 +149,12 @@ class TrainerRun:
             self._participant.follow()
             step = min(self.feed.step, self._last_step - 1)
             self.global_step = next_global_step(self.global_step, step, intervals)
+        self._follow_the_lead(self._connection.leads)
 
     def hold_center(self, to_score: bool = False) -> None:
         """Put the center in the model until the next batch, unless a step is under way."""
         if self._participant.exchanger and not self.feed.in_step:
+            self.end_step()
             self._pause.hold()
             if to_score and self.leads:
                 self._pause.claim()
@@ -129,12 +170,14 @@ class TrainerRun:
             self._connection.ask(messages.Stop(), Any)
             self.feed.close()
             self._stop_training()
+            self._follow_the_lead(self._connection.leads)
 
     def finish(self) -> None:
-        """Afterwards the model holds the final center. If the lead is lost, another takes over."""
+        """Afterwards the model holds the final center."""
         self.stop()
         self._pause.end()
-        self.leads = self._participant.await_the_end()
+        self._follow_the_lead(chosen := self._participant.await_the_end())
+        self.leads = chosen
 
     def exit_unless_lead(self) -> None:
         """What follows the training happens once. Nothing could make workers wait for each other
@@ -143,29 +186,26 @@ class TrainerRun:
         if not self.leads:
             sys.exit(0)
 
-    @contextlib.contextmanager
-    def preparing_data(self) -> Iterator[bool]:
-        """A machine's workers enter one at a time. Yields whether no other has been through."""
-        self._preparations += 1
-        folder = self._connection.run.path / ".prepared"
-        done = folder / f"{self._connection.attempt}-{self._preparations}"
-        with FileLock(folder / "lock"):
-            yield not done.exists()
-            done.touch()
-
     def recall(self) -> dict[str, Any] | None:
         """The lead's latest `progress`."""
-        if not (path := self._connection.lead.trainer).exists():
+        if not (path := self._connection.main_run.trainer).exists():
             return None
         return dict(serialize.unpack(files.read(path), self._connection.device))
 
     def _stop_training(self) -> None:
+        self.end_step()
+        self.collectives.close()
         self._participant.stop_training()
         self._pause.hold_final()
 
+    def _follow_the_lead(self, leads: bool) -> None:
+        if leads and not self.leads:
+            self.leads = True
+            self._trainer.take_the_lead()
+
     def _remember(self) -> None:
         if self.leads:
-            files.write(self._connection.run.trainer, serialize.pack(self._progress()), {})
+            files.write(self._connection.run.trainer, serialize.pack(self._trainer.progress()), {})
 
 
 def next_global_step(previous: int, step: int, intervals: Iterable[Sequence[int]]) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -49,3 +50,16 @@ def set_aside(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
     finally:
         for parameter, gradient in kept:
             parameter.grad = gradient
+
+
+@contextlib.contextmanager
+def unscaled(model: torch.nn.Module, scaler: Any) -> Iterator[None]:
+    """Each worker's GradScaler has a scale of its own, and will yet divide by it."""
+
+    def multiply(factor: float) -> None:
+        if factor != 1 and (found := [p.grad for p in model.parameters() if p.grad is not None]):
+            torch._foreach_mul_(found, factor)
+
+    multiply(1 / (scale := scaler.get_scale() if scaler else 1))
+    yield
+    multiply(scale)

@@ -2,16 +2,21 @@
 import of that.
 """
 
+import itertools
 import os
+import warnings
 import zlib
+from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from platoon_like.hardware.machine import gpu_index
 from platoon_like.run.weights import Bytes
 
 SAMPLES = 4096
+TRIAL_STEPS = 10
 
 
 def has_gpus() -> bool:
@@ -34,6 +39,22 @@ def seed(value: int) -> None:
 
 def generator_digest() -> int:
     return torch.initial_seed()
+
+
+def generator_was_used() -> bool:
+    unused = torch.Generator().manual_seed(torch.initial_seed())
+    return not torch.equal(torch.get_rng_state(), unused.get_state())
+
+
+def warn_of_steps(text: str) -> Callable[[], None]:
+    """Once optimizers have taken more than a trial would. Returns a function that ends that."""
+    steps = itertools.count(1)
+
+    def count(*_: object) -> None:
+        if next(steps) == TRIAL_STEPS:
+            warnings.warn(text, stacklevel=1)
+
+    return register_optimizer_step_post_hook(count).remove
 
 
 def random_state(device: str) -> list[torch.Tensor]:

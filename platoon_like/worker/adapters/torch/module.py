@@ -46,7 +46,7 @@ class ModuleModel:
             if tensor.requires_grad or stepped:
                 raise Error(
                     f"{name!r} was frozen at attach() and is not in the center, but now trains; "
-                    "attach with it trainable, and freeze it afterwards"
+                    "leave it trainable until training has begun, and freeze it then"
                 )
         self._require_optimized_in_model()
         owners = {
@@ -187,7 +187,7 @@ def _named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     named |= {name: t for name, t in module.named_parameters() if id(t) not in listed}
     for name, tensor in named.items():
         if torch.nn.parameter.is_lazy(tensor):
-            raise Error(f"{name!r} is lazy; run one forward pass before attach()")
+            raise Error(f"{name!r} is lazy; run one forward pass before training begins")
         if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
             kind = tensor.device if tensor.layout == torch.strided else tensor.layout
             raise Error(f"{name!r} is a {kind} tensor; weights must be dense, on the CPU or a GPU")

@@ -30,7 +30,7 @@ class SamplerOrder:
         self._epoch = functools.lru_cache(maxsize=2)(self._draw)
         first = self._draw(0)  # not kept: the script may yet change the sampler
         self.size, self.examples = len(first), sum(map(len, first)) if batched else len(first)
-        connection.require_same(serialize.digest(first[:COMPARED]))
+        connection.require_same("order of the training data", serialize.digest(first[:COMPARED]))
 
     def indices(self, epoch: int, begin: int, end: int) -> list[Any]:
         if len(drawn := self._epoch(epoch)) != self.size:

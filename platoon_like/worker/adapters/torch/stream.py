@@ -111,7 +111,9 @@ class Stream:
             self.dataset.set_epoch(epoch)
         for number, counted in enumerate(self._loader):
             if number == epoch == 0 and self._dealing:
-                self._connection.require_same(serialize.digest(counted))
+                self._connection.require_same(
+                    "order of the training data", serialize.digest(counted)
+                )
             yield number, counted
 
 

@@ -1,95 +1,47 @@
-"""Lightning's Trainer as a worker of a run."""
+"""The callback that ties a Lightning Trainer's loop to the run."""
 
-import contextlib
 import functools
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import callbacks
-from lightning.pytorch.strategies import SingleDeviceStrategy
-from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.data import sized_len
+from torch.utils.data import DataLoader
 
 from platoon_like.errors import UsageError
-from platoon_like.worker.adapters import frameworks
+from platoon_like.lightning.state import objects_to_checkpoint
+from platoon_like.lightning.support import require_supported
 from platoon_like.worker.api import Worker
 from platoon_like.worker.schedules import ByCount, Schedule
 from platoon_like.worker.trainers.run import TrainerRun
 
-__all__ = ["ElasticStrategy"]
-
 MONITORS = (callbacks.Checkpoint, callbacks.EarlyStopping)  # which only the lead runs
-UNSUPPORTED = {
-    callbacks.BaseFinetuning: "it changes which weights train",
-    callbacks.ModelPruning: "it changes the model's tensors",
-    callbacks.StochasticWeightAveraging: "it replaces the scheduler",
-    callbacks.GradientAccumulationScheduler: "it changes the steps in an epoch",
-    callbacks.BatchSizeFinder: "it trains several times",
-    callbacks.LearningRateFinder: "it trains several times",
-}
 
 
-class ElasticStrategy(SingleDeviceStrategy):
-    """Makes `trainer.fit()` one worker's part of a run. It creates `worker`, unless given one.
-
-    The trainer's arguments mean what they do under DDP. Worker 0 validates, logs and saves the
-    center, and only it returns from `fit()`.
-    """
-
-    strategy_name = "elastic"
-
-    def __init__(self, worker: Worker | None = None) -> None:
-        seeded = "PL_GLOBAL_SEED" in os.environ  # by seed_everything(), which must hold
-        with frameworks.keeping_random_state("cpu") if seeded else contextlib.nullcontext():
-            self.worker = worker or Worker()
-        super().__init__(self.worker.device)
-        self.world_size = self.worker.size
-        self.set_rank(self.worker.rank)
-        self._fitting = _Fitting(self)
-        self._preparing = contextlib.ExitStack()
-
-    @property
-    def is_global_zero(self) -> bool:
-        return self.global_rank == 0
-
-    def set_rank(self, rank: int) -> None:
-        self.global_rank = rank_zero_only.rank = rank
-
-    def setup_environment(self) -> None:
-        super().setup_environment()
-        if (trainer := self.lightning_module.trainer).state.fn == "fit":
-            self._fitting.install(trainer)
-        if self.world_size > 1:  # prepare_data() comes next, where the local rank is 0
-            first = self._preparing.enter_context(self._fitting.run.preparing_data())
-            self.local_rank = 0 if first else 1
-
-    def barrier(self, *_: Any, **__: Any) -> None:
-        """Workers wait for each other only until the data is prepared."""
-        self._preparing.close()
-        self.local_rank = 0
-
-    def process_dataloader(self, dataloader: Any) -> Any:
-        trainer = self.lightning_module.trainer
-        return self._fitting.deal(dataloader) if trainer.training else dataloader
-
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        self._fitting.run.hold_center()
-        return dict(super().lightning_module_state_dict())
-
-
-class _Fitting(callbacks.Callback):
+class Fitting(callbacks.Callback):
     """The first callback. It takes the run's steps, and tells the others where the run is."""
 
-    def __init__(self, strategy: ElasticStrategy) -> None:
-        self._strategy, self._monitors = strategy, list[Any]()
-        self.run = TrainerRun(strategy.worker, self._progress)
+    def __init__(self, worker: Worker, local: Sequence[str]) -> None:
+        self.run, self._monitors = TrainerRun(worker, self, local), list[Any]()
         self._dealt = False
         self._validated = 0  # intervals, in this epoch
         self._validated_last = False
 
+    def progress(self) -> dict[str, Any]:
+        return {monitor.state_key: monitor.state_dict() for monitor in self._monitors}
+
+    def is_training(self) -> bool:
+        return bool(self._trainer.training)
+
+    def take_the_lead(self) -> None:
+        self._trainer.strategy.set_rank(0)
+        self._trainer.callbacks = self._trainer.callbacks + self._monitors
+        self._recall()
+
     def install(self, trainer: Any) -> None:
-        _require_supported(trainer)
+        require_supported(trainer)
         self._trainer, self._loop = trainer, trainer.fit_loop.epoch_loop
         self._monitors = [c for c in trainer.callbacks if isinstance(c, MONITORS)]
         watching = [c for c in reversed(self._monitors) if getattr(c, "monitor", None)]
@@ -124,7 +76,9 @@ class _Fitting(callbacks.Callback):
             trainer.callbacks = [c for c in trainer.callbacks if c not in self._monitors]
         configs = trainer.lr_scheduler_configs
         schedules = list(map(self._schedule, configs)) if module.automatic_optimization else []
-        run.attach(module, list(trainer.optimizers), schedules, self._objects(module))
+        self._require_same_validation_data()
+        objects = objects_to_checkpoint(trainer, self._monitors)
+        run.attach(module, list(trainer.optimizers), schedules, objects)
         if run.leads:
             self._recall()
         # Lightning decides these by this worker's count of batches, and has no hooks for them.
@@ -142,12 +96,8 @@ class _Fitting(callbacks.Callback):
         self._end_if_over()
         feed, count = self.run.feed, trainer.fit_loop.epoch_progress.current
         epoch = max(self.run.global_step - 1, 0) // self._per_epoch if feed.over else feed.epoch
-        count.ready, count.started, count.processed, count.completed = (
-            epoch + 1,
-            epoch,
-            epoch,
-            epoch,
-        )
+        count.started = count.processed = count.completed = epoch
+        count.ready = epoch + 1
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
         trainer.fit_loop._data_fetcher.done = False  # a fast worker gets more than its share
@@ -155,11 +105,9 @@ class _Fitting(callbacks.Callback):
         self._loop.batch_progress.is_last_batch = not (completes_a_step or self.run.feed.has_more())
         self._step_before = trainer.global_step
 
-    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        still_scaled = scaler and getattr(optimizer, "_step_supports_amp_scaling", False)
-        if module.automatic_optimization and not still_scaled:
-            self.run.average_gradients()  # before Lightning clips them
+    def on_after_backward(self, trainer: Any, module: Any) -> None:
+        if not (module.automatic_optimization and trainer.fit_loop._should_accumulate()):
+            self.run.average_gradients(getattr(trainer.precision_plugin, "scaler", None))
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         run = self.run
@@ -190,18 +138,13 @@ class _Fitting(callbacks.Callback):
             trainer.training = True
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        led = self.run.leads
         self.run.finish()
-        trainer.callbacks.remove(self)
+        # A new list, since Lightning is going through this one. Any exit comes after all the rest.
+        others = [callback for callback in trainer.callbacks if callback is not self]
+        trainer.callbacks = others if self.run.leads else [*others, self]
         trainer.__class__ = self._trainer_class
-        if not self.run.leads:
-            trainer.callbacks.append(self)
-            return
-        if not led:
-            self._recall()
-            trainer.callbacks += self._monitors
-        self._strategy.set_rank(0)
-        self._strategy.world_size = 1
+        if self.run.leads:
+            trainer.strategy.world_size = 1
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         trainer.callbacks = []  # which would take the exit for a failure
@@ -226,6 +169,7 @@ class _Fitting(callbacks.Callback):
 
     def _should_validate(self, fetcher: Any) -> bool:
         trainer, run = self._trainer, self.run
+        run.end_step()  # Lightning asks once all have seen a batch's end
         if trainer.should_stop and trainer.fit_loop._can_stop_early:  # as at max_time
             run.stop()
         if not (run.leads and trainer.enable_validation) or run.feed.in_step:
@@ -274,18 +218,17 @@ class _Fitting(callbacks.Callback):
 
         return ByCount(config.scheduler, count, lambda: step(None))
 
-    def _objects(self, module: Any) -> dict[str, Any]:
-        """What each worker checkpoints, beside optimizers and the schedulers that the run steps."""
-        trainer = self._trainer
-        objects = {c.state_key: c for c in trainer.callbacks if c not in self._monitors}
-        objects["precision"] = trainer.precision_plugin
-        if not module.automatic_optimization:
-            configs = enumerate(trainer.lr_scheduler_configs)
-            objects |= {f"scheduler {number}": config.scheduler for number, config in configs}
-        return {name: thing for name, thing in objects.items() if thing.state_dict()}
-
-    def _progress(self) -> dict[str, Any]:
-        return {monitor.state_key: monitor.state_dict() for monitor in self._monitors}
+    def _require_same_validation_data(self) -> None:
+        trainer, loop = self._trainer, self._loop.val_loop
+        if not trainer.enable_validation:
+            return
+        trainer.validating = True
+        loop.setup_data()
+        trainer.training = True
+        for number, loader in enumerate(loop._combined_loader.flattened):
+            if isinstance(loader, DataLoader):
+                name, order = f"data of validation loader {number}", loader.batch_sampler or ()
+                self.run.require_same(name, loader.dataset, loader, order)
 
     def _recall(self) -> None:
         progress = self.run.recall() or {}
@@ -294,30 +237,3 @@ class _Fitting(callbacks.Callback):
                 if "dirpath" in state:  # a new process has a logger with a new version
                     monitor.dirpath = state["dirpath"]
                 monitor.load_state_dict(state)
-
-
-def _require_supported(trainer: Any) -> None:
-    limited = trainer.limit_train_batches != 1 or isinstance(trainer.limit_train_batches, int)
-    manual = not trainer.lightning_module.automatic_optimization
-    for name, in_use, why in (
-        ("sync_batchnorm", trainer._accelerator_connector._layer_sync, "workers do not wait"),
-        ("num_nodes", trainer._accelerator_connector._num_nodes_flag > 1, "the run sets that"),
-        (
-            "overfit_batches" if trainer.overfit_batches else "limit_train_batches",
-            limited and not trainer.fast_dev_run,
-            "take a Subset, or set max_steps",
-        ),
-        (
-            "reload_dataloaders_every_n_epochs",
-            trainer.reload_dataloaders_every_n_epochs,
-            "the run deals out one dataset",
-        ),
-        ("max_steps with manual optimization", manual and trainer.max_steps > 0, "set max_epochs"),
-        *(
-            (type(c).__name__, isinstance(c, kind), why)
-            for c in trainer.callbacks
-            for kind, why in UNSUPPORTED.items()
-        ),
-    ):
-        if in_use:
-            raise UsageError(f"{name} cannot be used in a run: {why}")

@@ -1,0 +1,100 @@
+"""Lightning's Trainer as a worker of a run."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities import rank_zero_only
+
+from platoon_like.lightning.fitting import Fitting
+from platoon_like.worker.adapters import frameworks
+from platoon_like.worker.api import Worker
+from platoon_like.worker.trainers.collectives import refusal
+
+__all__ = ["ElasticStrategy"]
+
+
+class ElasticStrategy(SingleDeviceStrategy):
+    """Makes `trainer.fit()` one worker's part of a run. It creates `worker`, unless given one.
+
+    The trainer's arguments mean what they do under DDP. Worker 0 validates, logs and saves the
+    center, and only it returns from `fit()`. `local` is as in `Worker.attach`.
+    """
+
+    strategy_name = "elastic"
+
+    def __init__(self, worker: Worker | None = None, *, local: Sequence[str] = ()) -> None:
+        seeded = "PL_GLOBAL_SEED" in os.environ  # by seed_everything(), which must hold
+        with frameworks.keeping_random_state("cpu") if seeded else contextlib.nullcontext():
+            self.worker = worker or Worker()
+        super().__init__(self.worker.device)
+        self._fitting = Fitting(self.worker, local)
+        self._run, self._preparing = self._fitting.run, contextlib.ExitStack()
+        self.world_size = self.worker.size
+        self.set_rank(0 if self._run.leads else self.worker.rank or 1)
+
+    # One worker evaluates. It is then the only process, so that nothing is split by rank.
+
+    @property
+    def world_size(self) -> int:
+        return 1 if self._evaluating() else self._size
+
+    @world_size.setter
+    def world_size(self, size: int) -> None:
+        self._size = size
+
+    @property
+    def global_rank(self) -> int:
+        return 0 if self._evaluating() else self._rank
+
+    @global_rank.setter
+    def global_rank(self, rank: int) -> None:
+        self._rank = rank
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self._rank == 0
+
+    def set_rank(self, rank: int) -> None:
+        self.global_rank = rank_zero_only.rank = rank
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if (trainer := self.lightning_module.trainer).state.fn == "fit":
+            self._fitting.install(trainer)
+        if self._size > 1:  # prepare_data() comes next, where the local rank is 0
+            self.local_rank = 0 if self._preparing.enter_context(self._run.main_first()) else 1
+
+    def barrier(self, *_: Any, **__: Any) -> None:
+        """Workers wait for each other only until the data is prepared."""
+        self._preparing.close()
+        self.local_rank = 0
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        trainer = self.lightning_module.trainer
+        return self._fitting.deal(dataloader) if trainer.training else dataloader
+
+    def training_step(self, *arguments: Any, **more: Any) -> Any:
+        with self._run.collectives.explaining():
+            return super().training_step(*arguments, **more)
+
+    def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        if self._run.collectives.apply and sync_grads and tensor.requires_grad:
+            raise refusal("all_gather(sync_grads=True)")
+        return self._run.collectives.mark(tensor[None]) if self.worker.size > 1 else tensor
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        kind = str(reduce_op or "sum").lower().rpartition(".")[2]
+        if self._run.collectives.apply and kind not in ("mean", "avg"):
+            raise refusal(f"a {kind} across ranks in training, unlike a mean for the log,")
+        return self._run.collectives.mark(tensor)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._run.hold_center()
+        return dict(super().lightning_module_state_dict())
+
+    def _evaluating(self) -> bool:
+        trainer = getattr(self.lightning_module, "_trainer", None)
+        return bool(trainer and (trainer.evaluating or trainer.sanity_checking))
