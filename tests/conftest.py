@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test that starts whole runs, only the first case is quick enough for every commit."""
+    """Of a test that starts whole runs, only the first case is among the quick ones."""
     seen = set()
     for item in items:
         names = set(item.fixturenames)

@@ -125,10 +125,9 @@ class CenterOwner(Part):
         self.filled = self.resumed
 
     def _load(self, name: str, plane: int) -> None:
-        weights = HostWeights(self.layout.widened())
-        if self._origin and (not plane or (self._origin.folder / name).exists()):
-            weights.fill(files.read(self._origin.folder / name))
-        self._transfer(Op.PUSH, weights, plane, LOCK_SECONDS)
+        path = self._origin and self._origin.folder / name
+        saved = files.read(path) if path and (not plane or path.exists()) else None
+        self._transfer(Op.PUSH, HostWeights(self.layout.widened(), saved), plane, LOCK_SECONDS)
 
     def _transfer(self, op: Op, weights: HostWeights, plane: int, patience: float = 0) -> None:
         self.run(op, weights.layout.rows(weights.addresses), plane, "cpu", patience)

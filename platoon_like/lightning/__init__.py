@@ -57,6 +57,11 @@ class ElasticStrategy(SingleDeviceStrategy):
     def is_global_zero(self) -> bool:
         return self._rank == 0
 
+    @property
+    def is_distributed(self) -> bool:
+        """Without it, `log` would drop its sync_dist. With it, Lightning would split loaders."""
+        return self._run.collectives.apply
+
     def set_rank(self, rank: int) -> None:
         self.global_rank = rank_zero_only.rank = rank
 
@@ -78,7 +83,11 @@ class ElasticStrategy(SingleDeviceStrategy):
 
     def training_step(self, *arguments: Any, **more: Any) -> Any:
         with self._run.collectives.explaining():
-            return super().training_step(*arguments, **more)
+            output = super().training_step(*arguments, **more)
+        for logged in self.lightning_module.trainer._results.values():  # before the epoch's end
+            if logged.meta.sync.should and logged.is_tensor:
+                self._require_a_mean(logged.meta.sync.op)
+        return output
 
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
         if self._run.collectives.apply and sync_grads and tensor.requires_grad:
@@ -86,14 +95,17 @@ class ElasticStrategy(SingleDeviceStrategy):
         return self._run.collectives.mark(tensor[None]) if self.worker.size > 1 else tensor
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        kind = str(reduce_op or "sum").lower().rpartition(".")[2]
-        if self._run.collectives.apply and kind not in ("mean", "avg"):
-            raise refusal(f"a {kind} across ranks in training, unlike a mean for the log,")
+        self._require_a_mean(reduce_op)
         return self._run.collectives.mark(tensor)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self._run.hold_center()
         return dict(super().lightning_module_state_dict())
+
+    def _require_a_mean(self, operation: Any) -> None:
+        kind = str(operation or "sum").lower().rpartition(".")[2]
+        if self._run.collectives.apply and kind not in ("mean", "avg"):
+            raise refusal(f"a {kind} across ranks in training, unlike a mean for the log,")
 
     def _evaluating(self) -> bool:
         trainer = getattr(self.lightning_module, "_trainer", None)

@@ -1,5 +1,6 @@
 """Weights in host memory, and their safetensors files."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from platoon_like.center.layout import ITEM_BYTES, Layout
+from platoon_like.center.layout import ITEM_BYTES, Layout, Tensor
 from platoon_like.errors import Error
 from platoon_like.system import disk
 
@@ -42,11 +43,14 @@ def write(path: Path, blobs: Mapping[str, Blob], metadata: Mapping[str, str]) ->
 
 
 def read(path: Path) -> dict[str, Bytes]:
+    """Straight into the arrays. For raw bytes, safetensors would hold the file in memory twice."""
     try:
-        tensors = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+        with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            spans = ((name, header[name]["data_offsets"]) for name in checked.offset_keys())
+            return {name: np.fromfile(file, np.uint8, end - begin) for name, (begin, end) in spans}
     except (OSError, safetensors.SafetensorError) as error:
         raise Error(f"cannot read {path}: {error}") from None
-    return {name: np.frombuffer(tensor["data"], np.uint8) for name, tensor in tensors}
 
 
 def read_header(path: Path) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]:
@@ -63,9 +67,15 @@ def read_header(path: Path) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]
 class HostWeights:
     """Room for one copy of a model: each tensor's bytes, in the model's own dtype and order."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(
+        self, layout: Layout, saved: Mapping[str, Bytes] | None = None, prefix: str = ""
+    ) -> None:
+        """It holds zeros, or what `blobs` has `saved`."""
         self.layout = layout
-        self.buffers = [np.zeros(tensor.nbytes, np.uint8) for tensor in layout.tensors]
+        self.buffers = [
+            _as_stored(t, saved[prefix + t.name]) if saved else np.zeros(t.nbytes, np.uint8)
+            for t in layout.tensors
+        ]
 
     @property
     def addresses(self) -> list[int]:
@@ -81,9 +91,7 @@ class HostWeights:
             blobs[prefix + tensor.name] = Blob(tensor.dtype, tensor.shape, data)
         return blobs
 
-    def fill(self, saved: Mapping[str, Bytes], prefix: str = "") -> None:
-        """The reverse of `blobs`."""
-        for index, tensor in enumerate(self.layout.tensors):
-            items = saved[prefix + tensor.name].view(f"u{ITEM_BYTES[tensor.dtype]}")
-            stored = items.reshape(tensor.shape).transpose(tensor.order)
-            self.buffers[index] = stored.ravel().view(np.uint8)
+
+def _as_stored(tensor: Tensor, data: Bytes) -> Bytes:
+    items = data.view(f"u{ITEM_BYTES[tensor.dtype]}").reshape(tensor.shape)
+    return items.transpose(tensor.order).ravel().view(np.uint8)

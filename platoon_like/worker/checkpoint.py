@@ -167,8 +167,7 @@ class Checkpointer:
             )
         has_local = any(tensor.local for tensor in replica.layout.tensors)
         if saved_state.weights or (saved_state.local and has_local):
-            weights = files.HostWeights(replica.layout)
-            weights.fill(saved, WEIGHTS)
+            weights = files.HostWeights(replica.layout, saved, WEIGHTS)
             replica.copy_in(weights, only_local=not saved_state.weights)
         if saved_state.weights:
             replica.load_memory(saved)

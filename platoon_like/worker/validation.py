@@ -102,9 +102,7 @@ class Validator:
                 stacklevel=3,
             )
             return
-        weights = HostWeights(self._replica.layout)
-        weights.fill(saved)
-        self._replica.copy_in(weights)
+        self._replica.copy_in(HostWeights(self._replica.layout, saved))
 
     def save_best(self, score: Score, weights: HostWeights) -> None:
         best.write(self._connection.run.best, score, weights)

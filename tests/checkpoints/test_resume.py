@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tracemalloc
 from collections import Counter, deque
 from pathlib import Path
 
@@ -176,3 +177,20 @@ def test_state_comes_back_as_it_was(tmp_path):
     torch.testing.assert_close(back[2], tensors, rtol=0, atol=0)
     with pytest.raises(Error, match=r"checkpoint\['f'\] is a function"):
         serialize.pack({"f": lambda: 0})
+
+
+def test_a_resumed_worker_needs_one_copy_of_its_model_beside_the_center(sim):
+    def script(worker, script):
+        model = {"w": np.ones(10**6)}
+        tracemalloc.start()
+        worker.attach(model)
+        peaks.append(tracemalloc.get_traced_memory()[1] / model["w"].nbytes)
+        tracemalloc.stop()
+        model["w"] += 1
+        worker.step()
+        worker.finish()
+
+    peaks, sim.script = [], script
+    sim.start(1).end()
+    sim.start(1).end()
+    assert peaks[0] < 0.1 and 1 < peaks[1] < 1.1

@@ -5,9 +5,11 @@ import os
 import re
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from lab import ROOT
@@ -19,7 +21,8 @@ from platoon_like.center.native import Op
 from platoon_like.center.store import Center
 from platoon_like.config import resolve
 from platoon_like.config.machines import Machines, require_same
-from platoon_like.config.schema import Sync
+from platoon_like.config.schema import Config, Sync
+from platoon_like.controller.cluster import link, network
 from platoon_like.controller.cluster.messages import Contribution, Stage, State
 from platoon_like.controller.cluster.plan import Action, Plan
 from platoon_like.controller.lifecycle import Ending
@@ -151,9 +154,63 @@ def test_a_run_on_one_machine_opens_no_tcp_socket_and_needs_no_pytorch(lab):
     rows = (row for table in tables if table.exists() for row in table.read_text().splitlines())
     tcp = {f"socket:[{row.split()[9]}]" for row in rows}
     held = set()
-    for link in (link for pid in lab.processes() for link in Path(f"/proc/{pid}/fd").iterdir()):
+    for fd in (fd for pid in lab.processes() for fd in Path(f"/proc/{pid}/fd").iterdir()):
         with contextlib.suppress(FileNotFoundError):
-            held.add(str(link.readlink()))
+            held.add(str(fd.readlink()))
     assert any(name.startswith("socket:") for name in held) and not held & tcp
     lab.client.stop()
     process.ends()
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_join_that_comes_while_a_worker_takes_its_weights_reaches_it_once(
+    sim, monkeypatch, resumed
+):
+    """The run has one machine, and the rule and the joins of several."""
+
+    def join():
+        layout, mean, own = (center := sim.controller._center).layout, np.ones(1), np.zeros(1)
+        center.run(Op.JOIN, layout.rows([mean.ctypes.data], [own.ctypes.data]), 0, "cpu")
+
+    def script(worker, script):
+        worker.attach(model := {"w": np.zeros(1)})
+        replica = worker._participant.replica
+        weights, anchor = replica.copy_out(), replica._anchor
+        replica._anchor = lambda **how: (join(), anchor(**how))
+        replica.copy_in(weights) if resumed else worker.pull()
+        worker.sync()
+        found.append(model["w"][0])
+        worker.finish()
+
+    rule = Machines([1, 1]).rule(Sync())
+    monkeypatch.setattr(Machines, "rule", lambda *_: rule)
+    found, sim.script = [], script
+    sim.start(1).end()
+    assert found == [1] and sim.center == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "blamed"),
+    [
+        ("[gloo/transport/tcp/pair.cc:547] Connection closed by peer", True),
+        ("CUDA out of memory. Tried to allocate 2.00 GiB", False),
+        ("DefaultCPUAllocator: can't allocate memory", False),
+    ],
+)
+def test_only_a_failure_of_the_link_is_blamed_on_another_machine(monkeypatch, text, blamed):
+    monkeypatch.setattr(link.dist, "all_reduce", mock.Mock(side_effect=RuntimeError(text)))
+    with pytest.raises(Error if blamed else RuntimeError) as raised:
+        link.Link.sum(mock.Mock(), torch.ones(1))
+    assert ("another machine is gone" in str(raised.value)) == blamed
+
+
+def test_the_networks_thread_reports_its_own_errors_as_they_are(monkeypatch):
+    monkeypatch.setattr(link, "Link", mock.Mock(side_effect=RuntimeError("CUDA error 700")))
+    monkeypatch.setattr(network.threading, "Thread", mock.Mock())
+    context = mock.MagicMock(roster=mock.Mock(machines=Machines([1, 1])))
+    block = mock.MagicMock(**{"summing.wait_for.side_effect": SystemExit})
+    context.__iter__.return_value = [None, Config(), block, None, None]
+    thread = network.Network(context, None)
+    with pytest.raises(SystemExit):
+        thread._serve()
+    assert thread.inbox.get().failure.reason == "RuntimeError: CUDA error 700"

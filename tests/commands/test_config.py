@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -114,3 +115,11 @@ def test_schedules_move_on_at_their_examples():
     alphas = [settings_at(sync, n, 2, None).alpha for n in (49, 50, 999, 1000)]
     assert alphas == pytest.approx([0.64, 0.064, 0.064, 0.004])
     assert [next_change(sync, n) for n in (0, 50)] == [50, 1000]
+
+
+def test_numpys_values_count_as_pythons():
+    tables = {"sync": {"tau": np.array([[0, 8], [99, 2]]), "alpha": np.float32(0.5)}}
+    tables["run"] = {"deterministic": np.True_}
+    config = resolve.resolve(*entries.from_arguments(tables, np.int64(3)))
+    assert (config.sync.tau, config.sync.alpha) == ([(0, 8), (99, 2)], 0.5)
+    assert config.run.deterministic is True and config.run.devices == ["cpu"] * 3

@@ -236,3 +236,14 @@ def test_no_two_loader_processes_draw_the_same_numbers(lab, mode):
     """
     lab.run(script, "--", mode, run__deterministic=True)
     assert len({*lab.value("draws-0"), *lab.value("draws-1")}) == 2 * 8 * 3
+
+
+@pytest.mark.parametrize("rule", ["easgd", "auto"])
+def test_a_stream_whose_worker_is_gone_is_not_finished_until_a_resume_reads_its_share(sim, rule):
+    seen = load(sim, lambda worker: worker.loader(Noisy(), 2), epochs=3)
+    sim.start(2, sync__rule=rule, run__max_restarts=0).until(lambda: len(seen) > 14)
+    sim.kill(sim.bring(sim.scripts[1], "training"))
+    assert sim.end().state == "failed" and "share of the data; --resume" in sim.summary.reason
+    assert sim.start(2).end().state == "finished"
+    for epoch in range(3):
+        assert sorted(map(int, examples(seen, epoch))) == list(range(SIZE))

@@ -175,3 +175,34 @@ def test_a_worker_whose_gradients_are_awaited_is_ended_after_ten_times_the_limit
     since = hang_one(sim)
     assert sim.end(seconds=70).state == "finished" and sim.now > since + 60
     assert "worker 1: hung for 60 s" in sim.log and sim.trained.min() == EPOCHS
+
+
+@pytest.mark.parametrize("occasion", ["handover", "checkpoint", "end"])
+def test_a_worker_that_hangs_while_it_writes_its_state_is_ended(sim, occasion):
+    class State:
+        def state_dict(self):
+            if sim.block.slots[0].saving and sim.current is first:
+                first.pause("stuck", until=lambda: False)
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    def script(worker, script):
+        worker.attach({"w": np.zeros(1)}, state={"state": State()})
+        for _ in worker.iterations(20):
+            script.pause("training")
+            worker.average_gradients({"w": np.ones(1)})
+            worker.step()
+        worker.finish()
+
+    sim.script = script
+    first, second = sim.start(2, sync__rule="allreduce", run__hang_seconds=1).scripts
+    assert sim.until(lambda: sim.block.examples > 4)
+    if occasion == "handover":
+        sim.kill(second)
+    elif occasion == "checkpoint":
+        sim.send(messages.Save())
+    sim.bring(first, "stuck")
+    assert sim.end().state == "finished" and "worker 0: hung for 10 s" in sim.log
+    assert sim.run.center.exists()

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import simulation
 import torch
 from reference import (
     BATCH,
@@ -376,3 +377,86 @@ def test_a_step_on_what_is_left_over_after_the_last_epochs_loop_is_taken_togethe
     sim.script, sim.pytorch = script, True
     sim.start(2, sync__rule="allreduce")
     assert_center_is(sim, alone(whole_batches(2 * BATCH, 2 * BATCH, 1)))
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("victims", [[1], [0, 1]], ids=["one", "all"])
+def test_a_death_after_the_mean_leaves_each_example_in_the_center_once(sim, victims, streams):
+    sim.streams = streams
+    scripts = list(sim.start(2, sync__rule="allreduce", validation__every=99).scripts)
+    assert sim.until(lambda: sim.block.examples >= 8)
+    sim.bring(scripts[1], "stepping")
+    for rank in victims:
+        sim.kill(scripts[rank])
+    summary = sim.end()
+    assert (summary.state, summary.examples) == ("finished", simulation.EPOCHS * 11)
+    assert sim.center.tolist() == [simulation.EPOCHS] * 11
+
+
+def test_a_worker_that_comes_back_after_the_others_have_finished_has_their_optimizer_state(sim):
+    def script(worker, script):
+        optimizer = OPTIMIZERS["adam"](model := Net())
+        worker.attach(model, optimizer)
+        for indices in worker.loader(simulation.Stream(), 1):
+            script.pause("training")
+            plainly(model, optimizer, indices.numpy())
+            steps.append(int(optimizer.state[model.body[0].weight]["step"]))
+            worker.step()
+        worker.finish()
+
+    steps, sim.script, sim.pytorch = [], script, True
+    first, victim = sim.start(2, sync__rule="allreduce").scripts
+    assert sim.until(lambda: len(steps) == 6)
+    sim.kill(sim.bring(victim, "training"))
+    sim.bring(first, "Idle", alone=True)
+    assert sim.end().examples == 11 and steps == [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize("arrays", [False, True])
+def test_a_validation_in_the_middle_of_a_step_leaves_its_gradients_alone(sim, arrays):
+    def script(worker, script):
+        module, gradients = nn.ParameterList([torch.zeros(1000)]), {}
+        model = {"0": module[0].detach().numpy()} if arrays else module
+
+        def validate(_):
+            validations.append(script.in_step)
+            for gradient in gradients.values():
+                gradient.fill(99)
+            gradients.clear(), module.zero_grad(), (module[0] * 99).sum().backward()
+            return {"loss": 0}
+
+        worker.attach(model, validate=validate)
+        for _ in worker.iterations(3):
+            script.pause("training")
+            module[0].grad, gradients["0"] = torch.ones(1000), np.ones(1000, np.float32)
+            script.in_step = True
+            worker.average_gradients(gradients if arrays else None)
+            script.in_step = False
+            means.append(float((gradients["0"] if arrays else module[0].grad).mean()))
+            worker.step()
+        worker.finish()
+
+    validations, means, sim.script, sim.pytorch = [], [], script, True
+    first, victim = sim.start(2, sync__rule="allreduce", run__max_restarts=0).scripts
+    assert sim.until(lambda: sim.block.all_syncs == 2 and first.at == victim.at == "training")
+    sim.bring(first, "passes", alone=True)
+    sim.send(messages.Valid())
+    sim.kill(victim)
+    assert sim.end().state == "finished" and validations[0] and set(means) == {1}
+
+
+def test_a_skipped_step_keeps_the_tensors_of_static_gradients(sim):
+    def script(worker, script):
+        model = nn.ParameterList([torch.zeros(2)])
+        worker.attach(model, optimizer := torch.optim.SGD(model.parameters(), 1))
+        model[0].grad = static = torch.zeros(2)
+        for step in worker.iterations(3):
+            static.fill_(1)  # as the replay of a CUDA graph does
+            if (worker.rank, step) != (1, 1):
+                optimizer.step()
+            worker.step()
+        worker.finish()
+
+    sim.script, sim.pytorch = script, True
+    assert sim.start(2, sync__rule="allreduce").end().state == "finished"
+    assert load_file(sim.run.center)["0"].tolist() == [-2, -2]

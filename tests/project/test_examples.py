@@ -62,6 +62,22 @@ def test_translate_finds_the_words_of_other_scripts_and_ignores_a_column_of_cred
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lines", "counts"),
+    [
+        (['"a b c"\t"d"', '"""a"""\t"b"'], "2 pairs in pairs.tsv; at least"),
+        (["a b c\td", '"""a"""\tb'], "2 pairs in pairs.tsv; at least"),
+        (['"a b c"\t"d"', "a\tb"], "1 pairs in pairs.tsv; 1 too long"),
+    ],
+    ids=["all fields", "where needed", "a quotation"],
+)
+def test_translate_drops_the_quotes_that_a_spreadsheet_has_added(lab, lines, counts):
+    (lab.folder / "pairs.tsv").write_text("\n".join(lines))
+    process = example(lab, "translate", "-n", 1, "--set=user.longest=3", "--", "pairs.tsv")
+    process.refuses(1, counts)
+
+
+@pytest.mark.slow
 def test_the_gpt_learns_a_text_that_repeats_on_both_sides_of_the_switch(lab):
     (lab.folder / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 4000)
     process = example(lab, "gpt", "--set=user.data=text.txt", "--set=stop.examples=1600").ends()

@@ -287,3 +287,75 @@ def test_a_sparse_tensor_comes_back_entry_for_entry():
     back = serialize.unpack(saved, "cpu")
     assert back.shape == (5, 4) and back._indices().tolist() == [[2, 0, 2]]
     assert torch.equal(back._values(), tensor._values())
+
+
+def growing(sim, adds):
+    """The body joins the optimizer in epoch 1. Returns the steps that its state has counted."""
+
+    def script(worker, script):
+        model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+        worker.attach(model, optimizer := torch.optim.Adam(model[1].parameters()))
+        model[0].requires_grad_(False)
+        batches = worker.batches(12, 1)
+        for epoch in worker.epochs(4):
+            if adds(epoch) and len(optimizer.param_groups) == 1:
+                optimizer.add_param_group({"params": model[0].requires_grad_().parameters()})
+            for _ in batches:
+                script.pause("training")
+                model(torch.ones(1)).backward()
+                optimizer.step()
+                counts.append(int(optimizer.state.get(model[0].bias, {}).get("step", 0)))
+                worker.step()
+        worker.finish()
+
+    counts, sim.script, sim.pytorch = [], script, True
+    sim.start(2, sync__rule="allreduce").until(lambda: sim.block.examples > 26)
+    sim.interrupt()
+    sim.end()
+    return counts
+
+
+def test_a_group_that_is_added_in_training_keeps_its_state_through_a_resume_and_a_restart(sim):
+    counts = growing(sim, lambda epoch: epoch >= 1)
+    sim.start(2).until(lambda: sim.block.examples > 36)
+    sim.kill(sim.bring(sim.scripts[1], "training"))
+    assert sim.end().state == "finished"
+    assert counts == sorted(counts) and set(counts) == set(range(counts[-1] + 1)) >= {18}
+
+
+def test_a_group_that_a_resumed_script_does_not_add_again_is_missed(sim):
+    growing(sim, lambda epoch: epoch == 1)
+    assert "has 2 parameter groups, and the script's has 1" in sim.start(2).end().reason
+
+
+def test_a_closure_sees_the_scripts_rate_and_the_step_has_eta(join):
+    worker, model = join("--eta=0.5"), torch.nn.ParameterList([torch.zeros(1)])
+    worker.attach(model, optimizer := torch.optim.SGD(model.parameters(), 0.125))
+    (group,) = optimizer.param_groups
+
+    def closure():
+        seen.append(group["lr"])
+        group["lr"], model[0].grad = 0.25, torch.ones(1)
+
+    seen = []
+    optimizer.step(closure)
+    assert (seen, group["lr"], model[0].item()) == ([0.125], 0.25, -1)
+
+
+@pytest.mark.slow
+def test_a_compiled_step_gets_the_gain_and_is_not_compiled_again_for_it(lab):
+    script = """
+        import torch
+        from torch._dynamo.testing import CompileCounter
+        worker, counter = platoon_like.Worker(), CompileCounter()
+        model = torch.nn.ParameterList([torch.zeros(1), torch.zeros(1)])
+        plain, compiled = optimizers = [torch.optim.AdamW([weight], 0.01) for weight in model]
+        worker.attach(model, optimizers)
+        step = torch.compile(compiled.step, backend=counter)
+        for _ in worker.iterations(30):
+            model[0].grad, model[1].grad = torch.ones(1), torch.ones(1)
+            plain.step(), step(), worker.step()
+        torch.testing.assert_close(model[0], model[1])
+        assert counter.frame_count <= 2, counter.frame_count  # as for any rate that changes
+    """
+    lab.run(script, "--rule=auto", sync__warmup=10, run__deterministic=True)

@@ -148,6 +148,7 @@ def test_the_center_is_evaluated_saved_and_reported_once(lab):
     assert (summary["sync"]["rule"], summary["sync"]["tau"]) == ("auto", 3)
     assert summary["best"]["metrics"]["score"] == 0
     assert "warning" not in process.err.lower()
+    assert "rule: auto" in process.err and "easgd" not in process.err.partition("rule: auto")[0]
 
 
 @pytest.mark.slow
@@ -380,3 +381,88 @@ def test_a_loop_with_accelerate_gives_the_weights_of_one_process(lab):
         torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=1e-6)
     """
     lab.run(script, "--rule=allreduce")
+
+
+@pytest.mark.slow
+def test_when_the_lead_is_gone_for_good_the_next_evaluates_saves_and_logs(lab):
+    script = """
+        def after_step(step):
+            if worker.rank == 0 and step > 22:
+                os.kill(os.getpid(), 9)
+            time.sleep(0.03)
+
+        train(num_train_epochs=8, disable_tqdm=False)
+    """
+    lab.run((SETUP, REPORTING, script), "--rule=allreduce", run__max_restarts=0)
+    expected = [[0, 10], [0, 20], *([1, step] for step in (30, 40, 50, 60, 64))]
+    assert [note[:2] for note in notes(lab, "evaluations")] == expected
+    assert lab.value("state-1") == ["out/checkpoint-20", 64] and [1, 55] in [
+        note[:2] for note in notes(lab, "logs")
+    ]
+
+
+@pytest.mark.slow
+def test_a_cache_is_filled_first_a_mean_is_logged_and_callbacks_keep_their_state(lab):
+    script = """
+        from transformers.trainer_callback import ExportableState
+        args = arguments(max_steps=12, per_device_train_batch_size=2)
+        with args.main_process_first():
+            if worker.rank == 0:
+                time.sleep(1), mark("cache")
+            assert marked("cache")
+
+        class Counting(TrainerCallback, ExportableState):
+            steps = 0
+
+            def state(self):
+                return {"args": {}, "attributes": {"steps": self.steps}}
+
+            def on_step_end(self, args, state, control, **_):
+                self.steps += 1
+                model.teacher.data += 1
+                if self.steps == 5 and not marked("resumed"):
+                    worker.rank or os.kill(os.getppid(), signal.SIGTERM)
+                    while not worker._participant.connection.block.interrupted:
+                        time.sleep(0.01)
+
+        class Logging(Trainer):
+            def compute_loss(self, *given, **more):
+                loss = super().compute_loss(*given, **more)
+                assert self.accelerator.gather_for_metrics(loss).mean().item() > 0
+                return loss
+
+        model.teacher = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+        counting = Counting()
+        trainer = Logging(model, args, train_dataset=examples(64), callbacks=[counting])
+        platoon_like.huggingface.prepare(trainer, worker, local=["teacher"])
+        trainer.train()
+        assert counting.steps == 12, counting.steps
+    """
+    lab.launch((SETUP, script), "--rule=allreduce").ends(143)
+    lab.mark("resumed")
+    lab.run((SETUP, script), "--resume")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("scale = lambda labels: gather(labels).ne(-100).sum()", "training on values that are"),
+        ("data = data[worker.rank :: 2]", "training data differs between the workers"),
+    ],
+)
+def test_what_needs_the_other_ranks_is_refused(lab, change, words):
+    script = f"""
+        from accelerate.utils import gather
+        data, scale = examples(64), lambda labels: 1
+        {change}
+
+        class Scaling(Trainer):
+            def compute_loss(self, model, inputs, **more):
+                return super().compute_loss(model, inputs, **more) / scale(inputs["labels"])
+
+        trainer = Scaling(model, arguments(max_steps=9), train_dataset=data)
+        platoon_like.huggingface.prepare(trainer, worker)
+        trainer.train()
+    """
+    lab.launch((SETUP, script)).refuses(2 if "scale" in change else 1, words)

@@ -255,3 +255,136 @@ def test_what_cannot_work_is_refused(join, options, fitting, words):
     trainer = lightning.Trainer(strategy=ElasticStrategy(join()), **options, **quiet)
     with pytest.raises(UsageError, match=words):
         trainer.fit(model, **fitting)
+
+
+@pytest.mark.slow
+def test_callbacks_get_every_hook_and_keep_their_state_through_a_resume(lab):
+    script = """
+        class Counting(Model):
+            steps = 0
+
+            def training_step(self, batch):
+                self.log("gathered", self.all_gather(self.loss(batch)).mean())
+                self.log("mean", self.loss(batch), on_epoch=True, sync_dist=True)
+                return -self.layer.bias.sum()
+
+            def on_train_batch_end(self, *_):
+                self.steps += 1
+                if self.steps == 9 and not marked("resumed"):
+                    worker.rank or os.kill(os.getppid(), signal.SIGTERM)
+                    while not worker._participant.connection.block.interrupted:
+                        time.sleep(0.01)
+
+            def on_save_checkpoint(self, checkpoint):
+                checkpoint["steps"] = self.steps
+
+            def on_load_checkpoint(self, checkpoint):
+                self.steps = checkpoint["steps"]
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 1)
+
+        average = lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.9)
+        callbacks = [average, saving := ModelCheckpoint(monitor="mean_epoch")]
+        trainer = lightning.Trainer(strategy=strategy, callbacks=callbacks, max_epochs=4, **quiet)
+        torch.nn.init.zeros_((model := Counting()).layer.bias)
+        trainer.fit(model, DataLoader(data, 4))
+        expected = 1
+        for step in range(2, 25):
+            expected += 0.1 * (step - expected)
+        assert model.steps == 24, model.steps
+        torch.load(saving.best_model_path, weights_only=True)
+        torch.testing.assert_close(model.layer.bias.data, torch.full([3], expected))
+    """
+    lab.launch((SETUP, script), "--rule=allreduce").ends(143)
+    lab.mark("resumed")
+    lab.run((SETUP, script), "--resume")
+
+
+@pytest.mark.slow
+def test_a_successor_validates_all_of_a_set_that_the_script_splits_and_sees_its_own_rate(lab):
+    script = """
+        class Sharded(Model):
+            def val_dataloader(self):
+                return DataLoader(torch.arange(100.0)[self.global_rank :: self.trainer.world_size])
+
+            def validation_step(self, batch):
+                self.log("val_loss", self.all_gather(batch).sum(0).mean(), sync_dist=True)
+
+            def training_step(self, batch):
+                assert self.optimizers().param_groups[0]["lr"] == 0.01
+                if worker.rank == 0 and self.current_epoch >= 2:
+                    os.kill(os.getpid(), 9)
+                self.teacher.data += 1
+                time.sleep(0.03)
+                return self.loss(batch)
+
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.layer.parameters(), 0.01)
+
+        (model := Sharded()).teacher = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+        saving = ModelCheckpoint("saved", save_top_k=-1)
+        strategy = platoon_like.lightning.ElasticStrategy(worker, local=["teacher"])
+        trainer = lightning.Trainer(strategy=strategy, callbacks=[saving], max_epochs=6, **quiet)
+        trainer.fit(model, DataLoader(data, 3))
+        mark("saved", [worker.rank, Path(saving.best_model_path).name])
+    """
+    lab.run((SETUP, script), run__max_restarts=0)
+    assert {event["metrics"]["val_loss"] for event in lab.events("validation")} == {49.5}
+    assert lab.value("saved") == [1, "epoch=5-step=48.ckpt"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scaled", [False, True])
+def test_code_after_a_manual_backward_pass_sees_the_mean(lab, scaled):
+    script = f"""
+        class Clipping(Model):
+            def __init__(self):
+                super().__init__()
+                self.automatic_optimization = False
+
+            def training_step(self, batch):
+                (optimizer := self.optimizers()).zero_grad()
+                self.manual_backward(self.loss(batch))
+                scale = scaler.get_scale() if self is model else 1
+                torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1 * scale)
+                optimizer.step()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 1)
+
+        scaler = torch.amp.GradScaler("cpu", 2.0 ** (4 + worker.rank), enabled={scaled})
+        precision = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+        precision.autocast_context_manager = __import__("contextlib").nullcontext
+        alone = copy.deepcopy(model := Clipping())
+        same = dict(max_epochs=2, use_distributed_sampler=False, logger=False, **quiet)
+        ours = lightning.Trainer(strategy=strategy, plugins=[precision] * {scaled}, **same)
+        ours.fit(model, DataLoader(data, 4))
+        lightning.Trainer(enable_checkpointing=False, **same).fit(alone, DataLoader(data, 8))
+        torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=1e-5)
+    """
+    lab.run((SETUP, script), "--rule=allreduce")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("loss = self.all_gather(loss, sync_grads=True).mean()", "`platoon-like torchrun`"),
+        (
+            "self.log('n', 1.0, on_step=False, on_epoch=True, reduce_fx='sum', sync_dist=True)",
+            "a sum across ranks",
+        ),
+    ],
+)
+def test_what_needs_the_other_ranks_is_refused(lab, line, words):
+    script = f"""
+        class Gathering(Model):
+            def training_step(self, batch):
+                loss = self.loss(batch)
+                {line}
+                return loss
+
+        lightning.Trainer(strategy=strategy, max_epochs=1).fit(Gathering(), DataLoader(data, 4))
+    """
+    lab.launch((SETUP, script)).refuses(2, words)

@@ -93,7 +93,10 @@ class Model(Protocol):
     """What the worker needs from a framework."""
 
     user_model: Any
-    unoptimized: str | None  # a trainable tensor that no optimizer has
+
+    @property
+    def unoptimized(self) -> str | None:
+        """A trainable tensor that no optimizer has."""
 
     @property
     def optimizers(self) -> "Optimizers | None": ...

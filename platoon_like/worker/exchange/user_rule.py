@@ -105,14 +105,14 @@ class UserRuleReplica(Replica):
         super().__init__(*arguments)
 
     def memory(self) -> dict[str, Blob]:
-        host = self._room_for_memory()
+        host = HostWeights(self._memory_layout())
         for address, anchor, size in self._memory_places(host):
             self._pass.copy(address, anchor, size)
         return host.blobs(MEMORY)
 
     def load_memory(self, saved: dict[str, Bytes]) -> None:
         if any(name.startswith(MEMORY) for name in saved):  # else it was written under another rule
-            (host := self._room_for_memory()).fill(saved, MEMORY)
+            host = HostWeights(self._memory_layout(), saved, MEMORY)
             for address, anchor, size in self._memory_places(host):
                 self._pass.copy(anchor, address, size)
 
@@ -201,8 +201,8 @@ class UserRuleReplica(Replica):
                 )
                 yield Stretch(row, tensor.name, *arrays)
 
-    def _room_for_memory(self) -> HostWeights:
-        return HostWeights(Layout(tuple(t.widened() for t in self.layout.tensors if t.trained)))
+    def _memory_layout(self) -> Layout:
+        return Layout(tuple(t.widened() for t in self.layout.tensors if t.trained))
 
     def _memory_places(self, host: HostWeights) -> Iterable[tuple[int, int, int]]:
         """For each tensor: its address in `host`, that on the weights' device, and its size."""

@@ -22,7 +22,6 @@ class ModuleModel:
     ) -> None:
         self.user_model = module
         self.optimizers = Optimizers(optimizers, state) if optimizers else None
-        self.unoptimized: str | None = None
         self._groups_checked = [0] * len(optimizers)
         tensors = _named_tensors(module)
         named = local_names(map(_plain, local), tensors)
@@ -35,6 +34,10 @@ class ModuleModel:
             if isinstance(tensor, torch.nn.Parameter)
             and not (tensor.requires_grad or name in self._local)
         }
+
+    @property
+    def unoptimized(self) -> str | None:
+        return next((name for name, tensor in self._strays if tensor.requires_grad), None)
 
     def survey(self) -> Survey:
         tensors = _named_tensors(self.user_model)
@@ -68,8 +71,7 @@ class ModuleModel:
         self._owners = {
             name: owners[id(tensor)] for _, name, tensor in self._trained if id(tensor) in owners
         }
-        strays = (n for _, n, t in self._trained if t.requires_grad and n not in self._owners)
-        self.unoptimized = next(strays, None)
+        self._strays = [(n, t) for _, n, t in self._trained if n not in self._owners]
         self._tables = {  # the buffers that may be queues
             t.name: tensors[t.name]
             for t in survey.layout.tensors
