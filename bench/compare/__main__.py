@@ -15,7 +15,7 @@ from crews import Crews
 from learning import learn
 from plot import plot, plot_curves
 from race import EVERYONE, Entrant, race
-from tables import gpt_table, learning_table, parity_table, race_table
+from tables import gpt_table, learning_table, parity_table, race_table, switch_table
 from trials import TASKS
 
 from platoon_like.hardware.devices import default_devices
@@ -44,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     for flag, part, text in (
         ("--gpt", race_gpt, "race to DDP's final loss on the GPT"),
         ("--parity", count_examples, "count the examples that auto needs for DDP's final loss"),
+        ("--switch", choose_switches, "the same, with the warm-up that the run chooses"),
         ("--machines", join_machines, "train the GPT on two machines, with a slow link too"),
         ("--learning", try_settings, "try the other rules' settings with 2, 4 and 8 workers"),
     ):
@@ -100,6 +101,15 @@ def count_examples(arguments: argparse.Namespace) -> None:
             with Crews(arguments.folder, ["cpu"] * workers, data) as crews:
                 results[case.name, workers] = parity.parity(crews, case, workers)
     print(parity_table(results))
+
+
+def choose_switches(arguments: argparse.Namespace) -> None:
+    results = {}
+    for case in parity.SWITCH_CASES:
+        for workers in (n for n in case.workers if arguments.workers in (None, n)):
+            with Crews(arguments.folder, ["cpu"] * workers, None) as crews:
+                results[case.name, workers] = parity.chosen_switch(crews, case, workers)
+    print(switch_table(results))
 
 
 def join_machines(arguments: argparse.Namespace) -> None:

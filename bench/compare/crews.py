@@ -66,7 +66,10 @@ class Crew(contextlib.ExitStack):
             sys.exit(f"{trial} failed: {summary.reason}")
         exchanging = sum(worker.sync_seconds + worker.wait_seconds for worker in summary.workers)
         training = sum(share.ended - share.began for share in shares)
-        return msgspec.structs.replace(outcome_of(trial, shares), exchanging=exchanging / training)
+        outcome = msgspec.structs.replace(
+            outcome_of(trial, shares), exchanging=exchanging / training
+        )
+        return msgspec.structs.replace(outcome, switched_at=summary.sync.switched_at or None)
 
     def _launch(self, trial: Trial, count: int, post: str, env: dict[str, str]) -> None:
         if trial.method in PEERS:
@@ -121,6 +124,8 @@ def flags_for(trial: Trial) -> list[str]:
         "sync.rule": trial.method,
         "sync.tau": None if trial.tau == TAU else trial.tau,  # which leaves auto its own
         "sync.alpha": trial.alpha,
+        "sync.warmup": trial.warmup,
+        "sync.worth": trial.warmup and 0,
         "stop.examples": trial.budget,
         "validation.every": trial.period,
         "cluster.every": trial.every,

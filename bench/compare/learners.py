@@ -53,7 +53,7 @@ class Learner(nn.Module, abc.ABC):
     def forward(self, indices: Indices) -> Tensor: ...
 
     @abc.abstractmethod
-    def optimizer(self, eta: float, task: Task) -> torch.optim.Optimizer: ...
+    def optimizers(self, eta: float, task: Task) -> list[torch.optim.Optimizer]: ...
 
     def schedule(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2
@@ -75,8 +75,8 @@ class Fashion(Learner):
         logits = self.model(self.script.train_images[indices])
         return cross_entropy(logits, self.script.train_labels[indices])
 
-    def optimizer(self, eta: float, task: Task) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), eta, momentum=0.9, nesterov=True, fused=True)
+    def optimizers(self, eta: float, task: Task) -> list[torch.optim.Optimizer]:
+        return [torch.optim.SGD(self.parameters(), eta, momentum=0.9, nesterov=True, fused=True)]
 
 
 class Translation(Learner):
@@ -89,8 +89,8 @@ class Translation(Learner):
         pairs = [self.script.training[index] for index in indices]
         return self.script.word_losses(self.model, pairs).mean()
 
-    def optimizer(self, eta: float, task: Task) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), eta, fused=True)
+    def optimizers(self, eta: float, task: Task) -> list[torch.optim.Optimizer]:
+        return [torch.optim.Adam(self.parameters(), eta, fused=True)]
 
     def clip(self) -> None:
         nn.utils.clip_grad_norm_(self.parameters(), 1.0)
@@ -104,9 +104,17 @@ class Text(Learner):
     def forward(self, indices: Indices) -> Any:
         return self.model(self.script.training[indices])
 
-    def optimizer(self, eta: float, task: Task) -> torch.optim.Optimizer:
-        betas = 0.9, dict(task.user).get("beta2", 0.95)
-        return torch.optim.AdamW(self.parameters(), eta, betas, weight_decay=0.1, fused=True)
+    def optimizers(self, eta: float, task: Task) -> list[torch.optim.Optimizer]:
+        kind, betas = dict(task.user).get("optimizer"), (0.9, dict(task.user).get("beta2", 0.95))
+        if kind == "Adafactor":
+            return [torch.optim.Adafactor(self.parameters(), eta)]
+        inner = (w for name, w in self.named_parameters() if "blocks" in name and w.dim() == 2)
+        hidden = dict.fromkeys(inner if kind == "Muon" else [])
+        rest = [weight for weight in self.parameters() if weight not in hidden]
+        adam = torch.optim.AdamW(rest, eta, betas, weight_decay=0.1, fused=True)
+        if not hidden:
+            return [adam]
+        return [torch.optim.Muon(list(hidden), eta, adjust_lr_fn="match_rms_adamw"), adam]
 
     def schedule(self, progress: float) -> float:
         return float(self.script.schedule(progress))

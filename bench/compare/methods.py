@@ -25,7 +25,7 @@ class Loop:
         self._order, self._trial, self._learner = order, order.trial, learner
         self._rank, self._device = rank, device
         self._pause = order.pause if self._trial.slow and rank == self._trial.workers - 1 else 0
-        self._optimizer = learner.optimizer(self._trial.eta, self._trial.task)
+        self._optimizers = learner.optimizers(self._trial.eta, self._trial.task)
         self._forward: Callable[[Indices], Tensor] = learner
         self._average: Callable[[], None] = lambda: None  # the gradients, before they are clipped
         self._snapshots: list[tuple[float, int, dict[str, Tensor]]] = []
@@ -52,7 +52,7 @@ class Loop:
         task = self._trial.task
         with platoon_like.Worker() as worker:
             batches = worker.batches(self._learner.size, task.batch_size)
-            worker.attach(self._learner, self._optimizer, validate=validate)
+            worker.attach(self._learner, self._optimizers, validate=validate)
             self._average = worker.average_gradients
             with self._clock():
                 for _ in worker.epochs(task.epochs):
@@ -103,12 +103,14 @@ class Loop:
         if self._pause:
             self._now()
             time.sleep(self._pause * len(indices))
-        self._optimizer.param_groups[0]["lr"] = self._trial.eta * self._learner.schedule(progress)
-        self._optimizer.zero_grad()
+        for optimizer in self._optimizers:
+            optimizer.param_groups[0]["lr"] = self._trial.eta * self._learner.schedule(progress)
+            optimizer.zero_grad()
         self._forward(indices).backward()  # type: ignore[no-untyped-call]
         self._average()
         self._learner.clip()
-        self._optimizer.step()
+        for optimizer in self._optimizers:
+            optimizer.step()
         self._examples += len(indices)
 
     def _snapshot(self, examples: int) -> None:

@@ -46,6 +46,13 @@ CASES = [
 ]
 
 
+SWITCH_CASES = [
+    Case("GPT", _GPT, (2, 4, 8)),
+    Case("GPT, Muon", replace(_GPT, user=(("optimizer", "Muon"),), eta=0.008), (4,)),
+    Case("GPT, Adafactor", replace(_GPT, user=(("optimizer", "Adafactor"),), eta=0.03), (4,)),
+]
+
+
 def final_loss(outcomes: Iterable[Outcome]) -> float:
     return statistics.mean(outcome.final_badness for outcome in outcomes)
 
@@ -59,6 +66,17 @@ def parity(crews: Crews, case: Case, workers: int) -> Parity:
     ours = mean_loss(crews, auto)
     stretch = needed_stretch(crews, auto, theirs) if case.in_full or ours > theirs else None
     return Parity(trial.eta, theirs, default, ours, stretch)
+
+
+def chosen_switch(crews: Crews, case: Case, workers: int) -> tuple[Parity, list[float]]:
+    """With the warm-up that the run chooses, and that warm-up's share of the steps by seed."""
+    ddp = Trial(case.task, BIG_BATCH, workers, ddps_best_eta(crews, case.task, workers), 0)
+    theirs, auto = mean_loss(crews, ddp), replace(ddp, method="auto", warmup="auto")
+    outcomes, steps = [crews.run(replace(auto, seed=seed)) for seed in SEEDS], case.task.steps or 1
+    ours = final_loss(outcomes)
+    stretch = needed_stretch(crews, auto, theirs) if ours > theirs else None
+    shares = [(outcome.switched_at or steps) / steps for outcome in outcomes]
+    return Parity(ddp.eta, theirs, None, ours, stretch), shares
 
 
 def race(crews: Crews, workers: int, seeds: int) -> dict[tuple[str, bool], list[Outcome]]:

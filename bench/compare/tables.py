@@ -48,6 +48,15 @@ def parity_table(results: dict[tuple[str, int], Parity]) -> str:
     return table(["task", "workers", "η", "DDP", "easgd", "auto", "auto's examples"], rows)
 
 
+def switch_table(results: dict[tuple[str, int], tuple[Parity, list[float]]]) -> str:
+    rows = []
+    for (name, workers), (parity, shares) in results.items():
+        needs = "1 at most" if parity.stretch is None else _figure(parity.stretch, ".2f")
+        losses = f"{parity.theirs:.3f}", f"{parity.ours:.3f}"
+        rows.append([name, f"{workers}", f"{parity.eta:g}", *losses, needs, spread(shares, ".0%")])
+    return table(["task", "workers", "η", "DDP", "auto", "auto's examples", "in lockstep"], rows)
+
+
 def gpt_table(results: dict[tuple[str, bool], list[Outcome]], slow: bool) -> str:
     rows = []
     for method in (method for method, slowed in results if slowed == slow):

@@ -52,6 +52,7 @@ class Trial(Struct, frozen=True):
     tau: int = TAU
     alpha: float | None = None
     stretch: float = 1.0  # of the task's steps
+    warmup: str | None = None  # "auto" to have the run choose it, by the noise alone
     machines: int = 1
     every: int | None = None  # cluster.every, unless it is the default
     mbit: float | None = None  # a second, each way, if the link between machines is slowed
@@ -102,6 +103,7 @@ class Outcome(Struct, frozen=True):
     scores: list[Score]  # in order, and timed from the first step
     exchanging: float | None = None  # the share of our workers' time, waiting included
     link_bytes: int = 0  # between machines, both ways together
+    switched_at: int | None = None
 
     @property
     def speed(self) -> float:

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field
 
 from platoon_like.center.passes import IN_FLIGHT
 from platoon_like.center.rules import RULES, Rule
+from platoon_like.config.warmup import WORTH
 
 MAX_WORKERS = 256
 NEVER = 2**63 - 1  # a count that no run reaches
@@ -94,9 +95,10 @@ class Sync(Struct, frozen=True):
         Annotated[float, Meta(ge=0, lt=1)] | None, Meta(description="a number from 0 to below 1")
     ] = None
     warmup: Annotated[
-        _Size | None,
-        Meta(description="a share of the budget from 0 to below 1, or a number of examples"),
+        _Size | Literal["auto"] | None,
+        Meta(description='a share of the budget from 0 to below 1, a number of examples or "auto"'),
     ] = None
+    worth: Annotated[_Share | None, Meta(description="a share of a step, from 0 to 1")] = None
 
     @property
     def kind(self) -> Rule:
@@ -108,14 +110,22 @@ class Sync(Struct, frozen=True):
         return bool(self.warmup) and self.rule != "allreduce"
 
     @property
+    def fixed_warmup(self) -> float:
+        """0 unless one is given as a number."""
+        return self.warmup if self.has_warmup and isinstance(self.warmup, int | float) else 0
+
+    @property
+    def measures_warmup(self) -> bool:
+        return self.has_warmup and self.warmup == "auto"
+
+    @property
     def measures_tau(self) -> bool:
         return self.tau == "auto" and self.rule != "allreduce"
 
     @property
     def warmup_share(self) -> float:
         """The progress at which the warm-up ends. It is infinite unless that depends on it."""
-        by_share = self.warmup and self.warmup < 1 and self.rule != "allreduce"
-        return self.warmup if self.warmup and by_share else math.inf
+        return self.fixed_warmup if 0 < self.fixed_warmup < 1 else math.inf
 
     @property
     def outer(self) -> tuple[float, float]:
@@ -193,11 +203,17 @@ class Config(Struct):
     @property
     def warmup_examples(self) -> int:
         """The examples after which the warm-up ends, if that is known."""
-        if not (warmup := self.sync.warmup) or self.sync.rule == "allreduce":
+        if not (warmup := self.sync.fixed_warmup):
             return NEVER
         if warmup >= 1:
             return math.ceil(warmup)
         return math.ceil(warmup * self.stop.examples) if self.stop.examples else NEVER
+
+    @property
+    def worth(self) -> float:
+        """The share of a step that lockstep must cost to be left. Timing cannot be repeated."""
+        given = self.sync.worth
+        return 0 if self.run.deterministic else WORTH if given is None else given
 
     @property
     def stops_on_scores(self) -> bool:

@@ -24,6 +24,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     rho: float | None
     auto_tau: bool = False  # τ follows what exchanges cost
     warming_up: bool = False  # gradients are averaged, and only η is in force yet
+    staying: str | None = None  # why they still are, if the run decides that
+    switched_at: int | msgspec.UnsetType | None = msgspec.UNSET  # the step at which that ended
 
     @property
     def rate(self) -> float | None:
@@ -38,7 +40,10 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.auto_tau:
             texts["tau"] += " (auto)"
         text = " ".join(f"{key}={value}" for key, value in texts.items())
-        return f"warming up by allreduce, then {text}" if self.warming_up else text
+        if self.warming_up:
+            why = f" ({self.staying})" if self.staying else ""
+            return f"warming up by allreduce{why}, then {text}"
+        return f"{text}, since step {self.switched_at:,}" if self.switched_at else text
 
 
 def settings_at(

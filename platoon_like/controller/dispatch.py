@@ -237,6 +237,7 @@ class Dispatcher(Coordinator):
             all_syncs=self._block.all_syncs,
             validation=self._validations.state,
             warmed_up=self._phases.warmed_up,
+            switched_at=self._settings.switched_at,
         )
 
 

@@ -25,6 +25,8 @@ class LiveSettings(Part):
         self.sync = config.sync
         self.rate_is_used = True  # else the ρ that follows from it is not in force
         self.warming_up = False  # only η is in force yet
+        self.staying: str | None = None
+        self.switched_at: int | None = None
         self.holds_until = 0  # the examples at which what workers were last told is out of date
 
     def learn_rate(self, rate: float | None) -> None:
@@ -69,7 +71,8 @@ class LiveSettings(Part):
     def among(self, workers: int) -> settings.Settings:
         block, sync = self._block, self.sync
         now = settings.settings_at(sync, block.examples, workers, self._rate, block.measured_tau)
-        return replace(now, warming_up=self.warming_up, rho=now.rho if self.rate_is_used else None)
+        now = replace(now, warming_up=self.warming_up, switched_at=self.switched_at)
+        return replace(now, staying=self.staying, rho=now.rho if self.rate_is_used else None)
 
     def _adopt(self, sync: Sync) -> None:
         self.sync, self.holds_until = sync, 0

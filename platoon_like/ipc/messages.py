@@ -9,6 +9,7 @@ from platoon_like.center.layout import Layout
 from platoon_like.center.passes import Turn
 from platoon_like.center.store import Handle
 from platoon_like.config.settings import Settings
+from platoon_like.config.warmup import Evidence
 from platoon_like.errors import Error, UsageError
 from platoon_like.hardware.affinity import Affinity
 from platoon_like.ipc.block import Phase
@@ -110,8 +111,7 @@ AT_THE_START = WorkerState(0, 0, 0, 0, 0, 0)
 
 class OptimizerKind(msgspec.Struct, frozen=True):
     name: str
-    adaptive: bool  # it divides by the size of past gradients
-    second_moment: bool  # and that is a moving average, as in Adam
+    normalised: bool  # its steps do not grow with the gradients, as Adam's do not
 
 
 class Fingerprint(msgspec.Struct, frozen=True):
@@ -254,6 +254,7 @@ class Arrive(FromWorker, frozen=True):
     """It is ready for a round. → RoundStart, once all have arrived"""
 
     progress: float = 0.0
+    evidence: Evidence | None = None  # of the whole run, if that decides when its warm-up ends
 
 
 class Done(FromWorker, frozen=True):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from platoon_like.config.warmup import Evidence, pooled
 from platoon_like.errors import Error
 
 NOTE_BYTES = 8192
@@ -23,6 +24,7 @@ class Note(msgspec.Struct, array_like=True):
     not_finite: str | None = None  # the first of its gradients that is not
     unused: bytes = b""  # a bit for each tensor that has no gradient
     optimizer: int | None = None  # whose gradients it gives, unless it gives all
+    evidence: Evidence | None = None
 
     @property
     def gives(self) -> bool:
@@ -56,6 +58,10 @@ def unused_by_all(notes: Iterable[Note]) -> int:
     return functools.reduce(operator.and_, bits) if bits else 0
 
 
+def pooled_evidence(notes: Iterable[Note]) -> Evidence | None:
+    return pooled(each) if (each := [note.evidence for note in notes if note.evidence]) else None
+
+
 def combine(notes: Sequence[Note]) -> Note:
     """One that has the effect of them all."""
     return msgspec.structs.replace(
@@ -67,4 +73,5 @@ def combine(notes: Sequence[Note]) -> Note:
         skips=any(note.skips for note in notes),
         not_finite=next((note.not_finite for note in notes if note.not_finite), None),
         unused=as_bytes(unused_by_all(notes)),
+        evidence=pooled_evidence(notes),
     )

@@ -74,6 +74,7 @@ class Manifest(msgspec.Struct, frozen=True):
     all_syncs: int
     validation: ValidationState = msgspec.field(name="standing")
     warmed_up: bool = False  # there was a warm-up, and it is over
+    switched_at: int | None = None  # the run's step then
     adopted: WorkerState | None = None  # if the center is another machine's: as Place.behind
 
 

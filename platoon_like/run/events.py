@@ -106,7 +106,8 @@ class End(Event):
     reason: str | None
 
 
-_Read = Start | Placement | FirstStep | Progress | Validation | Set | Checkpoint | Loss | Warned
+_Incident = Start | Set | WarmedUp | Loss | Warned
+_Read = _Incident | Placement | FirstStep | Progress | Validation | Checkpoint
 
 
 def append(path: Path, event: Event) -> None:

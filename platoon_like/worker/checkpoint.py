@@ -134,7 +134,7 @@ class Checkpointer:
         counts_steps = any(map(_is_scheduler, things.values()))
         with _keeping_rates([] if counts_steps else things.values()):
             _load(things, saved, "another worker's state")
-        self._load_own_steps(theirs)
+        self._load_measures(theirs)
 
     def restore(self, saved_state: messages.SavedState) -> None:
         if saved_state.path:
@@ -158,7 +158,7 @@ class Checkpointer:
         things = {name: thing for name, thing in self._things.items() if name not in replayed}
         with _keeping_rates([self._things[name].scheduler.optimizer for name in replayed]):
             _load(things, own["things"], "the checkpoint")
-        self._load_own_steps(own)
+        self._load_measures(own)
         if scheduled:
             warnings.warn(
                 "the optimizer has a scheduler, which begins again unless it is given to "
@@ -181,7 +181,8 @@ class Checkpointer:
         optimizers, self._slot.saving = self._replica.model.optimizers, True
         try:
             tree = {"things": self._state_dicts(things), "shared": list(self._shared()), **more}
-            tree["own_steps"] = optimizers.own_steps if optimizers else 0
+            if optimizers:
+                tree |= {"own_steps": optimizers.own_steps, "agreements": optimizers.agreements}
             with contextlib.suppress(OSError):  # it is there already, or the write says why not
                 path.parent.mkdir(parents=True)
             files.write(path, blobs | serialize.pack(tree), {})
@@ -191,9 +192,10 @@ class Checkpointer:
             self._slot.saving = False
         return None
 
-    def _load_own_steps(self, tree: dict[str, Any]) -> None:
+    def _load_measures(self, tree: dict[str, Any]) -> None:
         if optimizers := self._replica.model.optimizers:
             optimizers.own_steps = tree.get("own_steps", 0)
+            optimizers.agreements = tree.get("agreements", [])
 
     def _shared(self) -> dict[str, Any]:
         """The optimizers, and the schedulers that count steps. One that counts epochs catches up

@@ -176,6 +176,7 @@ class Participant:
             )
         if (optimizers := given.model.optimizers) and connection.config.sync.rule != "allreduce":
             optimizers.require_to_keep_exchanges()
+            optimizers.measure()
         frameworks.seed(connection.seed)
         return given
 

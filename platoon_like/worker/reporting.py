@@ -44,7 +44,7 @@ class Reporter:
             batch=examples,
             has_budget=epochs.has_budget,
             budget_in_steps=epochs.steps.are_the_budget,
-            optimizer=optimizers.kind if optimizers else None,
+            optimizer=optimizers.kind() if optimizers else None,
             queues=model.after_first_step(),
             rule=self._replica.rule_name,
         )

@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 import torch
 from simulation import EPOCHS, EXAMPLES
-from torch import nn
+from torch import nn, optim
 
 from platoon_like.cli import display
-from platoon_like.config import entries
+from platoon_like.cli.report.history import History
+from platoon_like.config import entries, warmup
 from platoon_like.config.resolve import dump, load, resolve
 from platoon_like.controller.period import AutoTau
 from platoon_like.errors import UsageError
 from platoon_like.ipc import messages
 from platoon_like.ipc.block import Phase
 from platoon_like.run.summary import WorkerSummary
+from platoon_like.worker.adapters.torch import scaling
 
 
 def resolved(**settings):
@@ -198,3 +200,136 @@ def test_the_default_rule_with_an_adaptive_optimizer_gets_one_hint(sim, kind, hi
     rates_in_force(sim, lambda weights: kind(weights, 0.1), sync__tau=10)
     sim.end()
     assert sim.log.count("--rule auto") == hints
+
+
+def evidence(**changes):
+    return warmup.Evidence(**{"workers": 4, "step": 50, "agreement": 0.4, "cost": 0.2} | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "worth", "leaves", "words"),
+    [
+        ({}, 0.1, True, "agree by 0.40), and averaging and waiting take 20% of a step"),
+        ({"agreement": 0.5}, 0.1, False, "agree by 0.50, not under 0.50"),
+        ({"agreement": 0.5, "workers": 2}, 0.1, True, "noise dominates"),
+        ({"cost": 0.03}, 0.1, False, "take 3% of a step, and sync.worth is 0.1"),
+        ({"cost": None}, 0.1, False, "too few steps"),
+        ({"cost": None}, 0, True, "noise dominates"),
+        ({"step": 19}, 0, False, "too few steps"),
+        ({"agreement": None}, 0, False, "too few steps"),
+        ({"obstacle": "no gain"}, 0, False, "no gain"),
+        ({"workers": 1}, 0, False, "one worker"),
+    ],
+)
+def test_lockstep_is_left_when_that_is_safe_and_pays(changes, worth, leaves, words):
+    decision, why = warmup.decide(evidence(**changes), worth)
+    assert decision == leaves and words in why
+
+
+def test_machines_evidence_weighs_as_their_workers():
+    other = evidence(workers=1, step=40, agreement=0.9, cost=None)
+    expected = evidence(workers=5, step=40, agreement=pytest.approx(0.5), cost=None)
+    assert warmup.pooled([evidence(), other]) == expected
+
+
+def fading(sim, make=torch.optim.Adam, seconds=(0, 0, 0, 0)):
+    """Each gradient is unit noise, beside a signal whose square is 3 up to step 30 and then 0."""
+
+    def script(worker, script):
+        model = nn.ParameterList([torch.zeros(20_000)])
+        worker.attach(model, optimizer := make(model.parameters()))
+        for step in worker.iterations(60):
+            script.pause("training")
+            noise = torch.Generator().manual_seed(100 * step + worker.rank)
+            model[0].grad = math.sqrt(3) * (step < 30) + torch.randn(20_000, generator=noise)
+            sim.now += seconds[worker.rank]
+            optimizer.step()
+            worker.step()
+        worker.finish()
+
+    sim.script, sim.pytorch = script, True
+
+
+@pytest.mark.parametrize("resumed_at", [None, 33])
+def test_the_run_switches_at_the_step_that_the_closed_form_gives(sim, resumed_at):
+    """The agreement falls from 13/16 to 1/4, so a mean over ten steps is under 1/2 after six."""
+    fading(sim)
+    sim.start(4, sync__rule="auto", sync__warmup="auto", run__deterministic=True)
+    if resumed_at:
+        assert sim.until(lambda: sim.block.examples >= 4 * resumed_at)
+        sim.interrupt()
+        assert "the gradients agree by 0." in sim.end().sync.staying
+        sim.start(4)
+    assert sim.end().sync.switched_at == 30 + 6 + 1  # the next step's notes tell of it
+    assert "because noise dominates the gradients (they agree by 0.4" in sim.log
+    assert "since step 37" in display.status(json.loads(sim.run.summary.read_text()))
+    assert "the warm-up ended" in History.read(sim.run, "run").incidents[-1][1]
+    assert sim.start(4).end().sync.switched_at == 37
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "words"),
+    [
+        (torch.optim.Adam, {"sync__worth": 1}, "and sync.worth is 1"),
+        (torch.optim.SGD, {"sync__worth": 0}, "may be unstable on 1/4 of the batch"),
+        (torch.optim.Rprop, {"sync__worth": 0}, "not known how Rprop's steps follow"),
+    ],
+)
+def test_a_run_that_stays_in_lockstep_says_why(sim, make, settings, words):
+    fading(sim, make, seconds=(0.001,) * 4)
+    sim.start(4, sync__rule="auto", sync__warmup="auto", **settings).end()
+    assert json.loads(sim.run.summary.read_text())["sync"]["switched_at"] is None
+    assert words in sim.log.partition("the run has kept DDP's arithmetic, because")[2]
+
+
+def test_waiting_for_a_slow_worker_makes_leaving_worth_it(sim):
+    fading(sim, seconds=(0.01, 0))
+    assert sim.start(2, sync__rule="auto", sync__warmup="auto").end().sync.switched_at
+    assert "averaging and waiting take" in sim.log
+
+
+class Signs(torch.optim.Optimizer):
+    """With Adam's settings, as bitsandbytes gives them to all its optimizers."""
+
+    def __init__(self, weights, signs=True):
+        super().__init__(weights, {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0})
+        self.signs = signs
+
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                step = weight.grad.sign() if self.signs else weight.grad
+                weight.data -= group["lr"] * (step + group["weight_decay"] * weight.data)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        *((kind, (True, False)) for kind in (optim.Adam, optim.RMSprop, optim.Adagrad)),
+        *((kind, (True, True)) for kind in (optim.AdamW, optim.Muon, optim.Adafactor, Signs)),
+        (lambda w: optim.NAdam(w, decoupled_weight_decay=True), (True, True)),
+        (lambda w: optim.SGD(w, momentum=0.9), (False, False)),
+        (lambda w: Signs(w, signs=False), (False, False)),
+        (optim.Rprop, None),
+        (optim.LBFGS, None),
+    ],
+)
+def test_an_optimizer_is_known_by_what_it_does(make, expected, dtype):
+    assert scaling.measure(make([nn.Parameter(torch.ones(40, 8, dtype=dtype))])) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [(optim.Adagrad, "sum"), (optim.Adafactor, "variance"), (optim.RMSprop, "square_avg")],
+)
+def test_the_own_share_is_that_in_the_optimizers_own_state(kind, key):
+    def state_after(earlier_gradient):
+        optimizer = kind([weight := torch.ones(1)])
+        for step in range(90):
+            weight.grad = torch.tensor([earlier_gradient if step < 70 else 1.0])
+            optimizer.step()
+        return optimizer.state[weight][key].item()
+
+    share = scaling.own_share(kind([torch.ones(1)]).param_groups[0], 20, 90)
+    assert share == pytest.approx(state_after(0.0) / state_after(1.0), rel=0.02)

@@ -18,7 +18,7 @@ _Point = TypeVar("_Point", Progress, Validation)
 
 @dataclass
 class History:
-    """`incidents` are losses of workers, resumes and changes by hand, each with its examples."""
+    """`incidents` are losses of workers, resumes and changes of settings, with their examples."""
 
     name: str
     config: Config
@@ -75,6 +75,8 @@ class History:
                 self.incidents.append((event.examples, text))
             case events.Start(resumed=True):
                 self.incidents.append((event.examples, "the run was resumed"))
+            case events.WarmedUp():
+                self.incidents.append((event.examples, f"the warm-up ended: {event.sync}"))
             case events.Set():
                 changes = " ".join(f"{key}={value}" for key, value in event.changes.items())
                 self.incidents.append((event.examples, f"set {changes}"))

@@ -133,7 +133,7 @@ class Network(Part):
         """Let the workers go on, with one note for the other machines and the first one's rates."""
         index, first = self._machines.index, next(filter(None, notes), own)
         others = [note for machine, note in enumerate(notes) if note and machine != index]
-        note = combine(others or [replace(own, weight=0)])
+        note = combine(others or [replace(own, weight=0, evidence=None)])
         note = replace(note, examples=examples, rates=first.rates, eta=first.eta)
         self._block.others_note.write(note)
         self._block.summing.advance(self._summing_at)

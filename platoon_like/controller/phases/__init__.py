@@ -26,10 +26,14 @@ class Phases(Coordinator):
         sync, origin = self._config.sync, self._origin
         was_over = origin and origin.manifest.warmed_up and origin.config.sync.warmup == sync.warmup
         self._enter(warmed_up=bool(was_over) and sync.rule != "allreduce")
+        if origin and self.warmed_up:
+            self._settings.switched_at = origin.manifest.switched_at
 
-    def _end_warmup(self) -> None:
+    def _end_warmup(self, why: str | None) -> None:
+        self._settings.staying = None
+        self._settings.switched_at = self._block.steps() // self._block.workers
         self._enter(warmed_up=True)
-        self._reporter.warmed_up()
+        self._reporter.warmed_up(why)
 
     def _enter(self, warmed_up: bool) -> None:
         self.warmed_up, sync = warmed_up, self._config.sync

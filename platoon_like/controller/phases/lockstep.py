@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from platoon_like.config import warmup
 from platoon_like.config.schema import NEVER
 from platoon_like.controller.members.roster import Member, Status
 from platoon_like.controller.phases.rounds import Rounds, State
@@ -26,7 +27,7 @@ DESERTED = (
 class Lockstep(Rounds):
     PHASE = Phase.LOCKSTEP
 
-    def __init__(self, *arguments: Any, end_warmup: Callable[[], None]) -> None:
+    def __init__(self, *arguments: Any, end_warmup: Callable[[str | None], None]) -> None:
         super().__init__(*arguments)
         self._end_warmup, self._synchronous = end_warmup, True
         self._group: list[Member] = []  # longest-serving first
@@ -107,12 +108,20 @@ class Lockstep(Rounds):
         return False
 
     def _conclude(self) -> None:
-        share = self._config.sync.warmup_share
-        over = self._block.examples >= self._config.warmup_examples or self._roster.others.warmed_up
-        if over or any(a.progress >= share for a in self._arrived.values()):
-            self._end_warmup()
+        self._review_the_warmup()
         super()._conclude()
         self._regroup()
+
+    def _review_the_warmup(self) -> None:
+        config, arrivals, why = self._config, self._arrived.values(), None
+        over = any(arrival.progress >= config.sync.warmup_share for arrival in arrivals)
+        if evidence := next((arrival.evidence for arrival in arrivals if arrival.evidence), None):
+            over, why = warmup.decide(evidence, config.worth)
+            self._settings.staying = why
+        if over or self._block.examples >= config.warmup_examples:
+            self._end_warmup(why)
+        elif self._roster.others.warmed_up:
+            self._end_warmup(None)
 
     def _let_newcomers_in(self) -> None:
         """Those who have just woken know more than a checkpoint does, and hand that over first."""

@@ -34,6 +34,8 @@ def opening(config: Config, machines: Machines, script: FirstStep) -> Iterator[s
     if sync.rule == "auto":
         if not sync.warmup:
             start = "no warm-up"
+        elif sync.warmup == "auto":
+            start = "allreduce until leaving it is safe and pays"
         elif sync.warmup < 1:
             start = f"allreduce for {100 * sync.warmup:g}% of the run"
         else:
@@ -41,13 +43,13 @@ def opening(config: Config, machines: Machines, script: FirstStep) -> Iterator[s
         strength = next(k for k in ("alpha", "beta", "rho") if getattr(sync, k) is not None)
         rate = "the script's learning rate as it is"
         if optimizer:
-            gain = recipe.gain(machines.own, optimizer.second_moment, workers - machines.own)
+            gain = recipe.gain(machines.own, optimizer.normalised, workers - machines.own)
             rate = f"{optimizer.name}'s learning rate raised by up to {gain:.2f} times"
         yield (
             f"auto: {start}, then easgd with {strength}={getattr(sync, strength)}, "
             f"tau={sync.tau} and {rate}"
         )
-    elif untuned and not sync.warmup and workers > 1 and optimizer and optimizer.adaptive:
+    elif untuned and not sync.warmup and workers > 1 and optimizer and optimizer.normalised:
         yield (
             f"hint: with {optimizer.name}, the default rule learns less from an example than DDP; "
             "--rule auto keeps up with it, on DDP's own settings"
@@ -79,6 +81,8 @@ def warnings(config: Config, sync: Sync, scripts: Collection[FirstStep]) -> Iter
             "the warm-up is a share of the budget, and without one it never ends; set "
             "stop.examples or stop.steps, or give sync.warmup in examples"
         )
+    if sync.worth is not None and not sync.measures_warmup:
+        yield 'sync.worth has no effect unless sync.warmup is "auto"'
     if not sync.kind.outer and (sync.outer_lr, sync.outer_momentum) != (None, None):
         yield f"sync.outer_lr and sync.outer_momentum have no effect under {sync.rule}"
     if config.run.deterministic and config.stop.seconds:

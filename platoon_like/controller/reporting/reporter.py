@@ -106,10 +106,11 @@ class Reporter(Part):
                 self.inform(remark)
         self._scripts[script.rank] = script
 
-    def warmed_up(self) -> None:
+    def warmed_up(self, why: str | None) -> None:
         summary = self._summary()
         self._log.event(events.WarmedUp(summary.examples, summary.seconds, summary.sync))
-        self.say(f"the warm-up is over after {_pace(summary)}; now {summary.sync}")
+        because = f", because {why}" if why else ""
+        self.say(f"the warm-up is over after {_pace(summary)}{because}; now {summary.sync}")
 
     def set(self, changes: dict[str, Any]) -> None:
         summary = self._summary()
@@ -185,6 +186,8 @@ class Reporter(Part):
         if (summary := self._summary()).examples:
             self._plot(summary)
         self._log.event(events.End(summary.state, summary.reason))
+        if summary.sync.staying:
+            self.inform(f"the run has kept DDP's arithmetic, because {summary.sync.staying}")
         if summary.state == "finished":
             self.inform(f"finished ({summary.reason}): {_pace(summary)}")
         else:

@@ -16,6 +16,7 @@ from platoon_like.worker.adapters.model import Gradients
 from platoon_like.worker.data.cursor import Shares
 from platoon_like.worker.phases.allreduce import Allreduce, divergence
 from platoon_like.worker.phases.exchanger import Exchanger, Parts
+from platoon_like.worker.phases.meter import Meter
 from platoon_like.worker.phases.rounds import Rounds
 
 ROUND_SECONDS = 1  # the center lags no longer than this,
@@ -34,6 +35,7 @@ class Lockstep(Rounds):
         self._next: Exchanger = self  # until a round ends the warm-up, in the middle of some call
         self._allreduce = Allreduce(self._connection, self._replica)
         self._optimizers = self._replica.model.optimizers
+        self._meter = Meter(self._connection, self._epochs.steps, self._replica.model)
         self._last_batch: int | None = None
         self._stepping = False  # some gradients have been averaged since the last step()
         self._latest: list[Note] | None = None  # of the latest averaging in this step
@@ -98,6 +100,7 @@ class Lockstep(Rounds):
         self._block.lockstep_examples = self._examples - self._elsewhere
         self._slot.commits_at = 0
         self._count_step(examples, metrics)
+        self._meter.time_a_step()
         if self._round_due:
             self._exchange()
 
@@ -146,6 +149,7 @@ class Lockstep(Rounds):
         weight: int | None,
         optimizer: int | None = None,
     ) -> None:
+        norms = self._meter.before_the_mean(gradients)
         while True:
             note = self._note(gradients, examples, 1 if weight is None else weight)
             note.optimizer = optimizer
@@ -158,6 +162,8 @@ class Lockstep(Rounds):
                     gradients.forget(gradients.unused)
                 return
         self._stepping, self._latest, self._own = True, notes, note
+        self._meter.after_the_mean(gradients, norms, notes)
+        self._round_due |= self._meter.may_leave
         self._settings.use_eta(notes[0].eta)  # a `set` may reach machines at different steps
         self._counted += note.examples
         self._examples += sum(other.examples for other in notes)
@@ -180,6 +186,7 @@ class Lockstep(Rounds):
             rates=self._optimizers.rates() if self._optimizers else [],
             eta=self._settings.own_eta,
             skips=gradients is None,
+            evidence=self._meter.evidence(),
         )
 
     def _wants_a_round(self) -> bool:
@@ -199,7 +206,9 @@ class Lockstep(Rounds):
         slot, before = self._slot, self._slot.sync_seconds
         slot.commits_at = 0  # the passes are counted anew
         self._block.lockstep_examples = self._examples - self._elsewhere
-        proceed = self._round(RULES["allreduce"], slot.unsynced_examples - self._counted)
+        uncounted = slot.unsynced_examples - self._counted
+        proceed = self._round(RULES["allreduce"], uncounted, self._meter.pooled)
+        self._meter.skip_a_step()
         self._round_seconds = slot.sync_seconds - before
         self._next = self._proceed(proceed)
 

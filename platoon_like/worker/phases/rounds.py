@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from platoon_like.center.rules import Rule
+from platoon_like.config.warmup import Evidence
 from platoon_like.ipc import messages
 from platoon_like.ipc.messages import HandOver, Problem, Proceed, RoundStart, ValidationTask
 from platoon_like.run.timeline import Kind
@@ -54,11 +55,12 @@ class Rounds(Exchanger):
     def _exchange(self) -> None:
         self._proceed(self._round(self._connection.config.sync.kind, self._slot.unsynced_examples))
 
-    def _round(self, rule: Rule, uncounted: int) -> Proceed:
+    def _round(self, rule: Rule, uncounted: int, evidence: Evidence | None = None) -> Proceed:
         """`uncounted` is the examples that this worker adds to the run's."""
         rank, answer = self._connection.rank, None
         while answer is None:
-            start: RoundStart = self._wait(messages.Arrive(rank, self._epochs.progress), RoundStart)
+            arrive = messages.Arrive(rank, self._epochs.progress, evidence)
+            start: RoundStart = self._wait(arrive, RoundStart)
             turn = start.turn
             self._settings.alpha = alpha = self._settings.strength(start.alpha, turn.count)
             last = turn.position == turn.count - 1

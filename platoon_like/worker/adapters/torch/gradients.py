@@ -36,7 +36,12 @@ def gather(trained: Sequence[Trained], tensors: int) -> Gradients:
     def aside() -> contextlib.AbstractContextManager[None]:
         return set_aside(parameter for *_, parameter in trained)
 
-    return Gradients(addresses, unused, forget, aside, may_overflow=True)
+    def norms() -> list[tuple[float, int]]:
+        found = [p.new_zeros(1) if p.grad is None else p.grad for *_, p in trained]
+        values = torch.stack(torch._foreach_norm(found)).tolist() if found else []
+        return list(zip(values, map(torch.numel, found), strict=True))
+
+    return Gradients(addresses, unused, forget, aside, True, norms)
 
 
 @contextlib.contextmanager

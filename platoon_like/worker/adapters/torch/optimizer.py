@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from platoon_like.errors import Error
-from platoon_like.ipc.messages import OptimizerKind
-from platoon_like.worker.adapters.torch import gradients
+from platoon_like.worker.adapters.torch import gradients, scaling
 from platoon_like.worker.adapters.torch.library import checksum, is_dense
 
 untraced: Callable[..., Any] = torch.compiler.disable  # a script may compile its optimizer's step
@@ -27,10 +26,10 @@ class HookedOptimizer:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise Error(f"the optimizer is a {type(optimizer).__name__}, not a torch optimizer")
         self.outermost, optimizer = optimizer, innermost(optimizer)
-        self.user_optimizer, defaults = optimizer, optimizer.defaults
+        self.user_optimizer = optimizer
         self.rate = _default_rate(optimizer)
-        second_moment = _moment_decay(defaults) is not None
-        self.kind = OptimizerKind(type(optimizer).__name__, "eps" in defaults, second_moment)
+        self.name = type(optimizer).__name__
+        self.measured: scaling.Scaling | None = None
         self.shared_rates: list[float] | None = None
         self.own_steps = 0
         self._earlier_steps: int | None = None  # in the optimizer's state, before those
@@ -40,6 +39,13 @@ class HookedOptimizer:
         self._undo = contextlib.ExitStack()  # the changes for the step under way
         self._hooked = self._called = False
         self._at_start: list[int] | None = None
+
+    @property
+    def normalised(self) -> bool:
+        """If it cannot be tried, its settings must tell."""
+        if self.measured:
+            return self.measured.normalised
+        return scaling.moment_decay(self.user_optimizer.defaults) is not None
 
     def rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for group in self.user_optimizer.param_groups]
@@ -75,7 +81,7 @@ class HookedOptimizer:
 
     def _out_of_reach(self, why: str) -> Error:
         return Error(
-            f"the {self.kind.name} optimizer {why}, so eta, auto and allreduce cannot act on it; "
+            f"the {self.name} optimizer {why}, so eta, auto and allreduce cannot act on it; "
             "leave its step out of any CUDA graph, or use none of those"
         )
 
@@ -107,7 +113,7 @@ class HookedOptimizer:
         def evaluated() -> Any:
             if not losses:
                 raise Error(
-                    f"{self.kind.name} evaluates the loss several times in a step, so its "
+                    f"{self.name} evaluates the loss several times in a step, so its "
                     "gradients cannot be averaged; use a rule that has no allreduce and no warm-up"
                 )
             return losses.pop()
@@ -166,15 +172,13 @@ class HookedOptimizer:
         self.own_steps += 1
 
     def _own_share(self, group: Group) -> float:
-        if (decay := _moment_decay(group)) is None:
-            return 0.0
         steps = self.own_steps + (self._earlier_steps or 0)
-        return (1 - decay**self.own_steps) / (1 - decay**steps)
+        return scaling.own_share(group, self.own_steps, steps) if self.normalised else 0.0
 
     def _decays_apart(self, group: Group) -> bool:
         """Whether weight decay is decoupled, and so is no part of the gradient."""
-        flag = group.get("decoupled_weight_decay", "AdamW" in self.kind.name)
-        return bool(flag and group.get("weight_decay"))
+        tried = self.measured.decays_apart if self.measured else "AdamW" in self.name
+        return bool(group.get("decoupled_weight_decay", tried) and group.get("weight_decay"))
 
     def _replace(self, group: Group, key: str, value: Any) -> None:
         self._undo.callback(group.__setitem__, key, group[key])
@@ -199,11 +203,3 @@ def _default_rate(optimizer: torch.optim.Optimizer) -> float | None:
         if isinstance(rate, torch.Tensor) and group["lr"] is rate:  # a scheduler writes into it
             rate = group.get("initial_lr", rate)
     return (rate is not None and float(rate)) or None
-
-
-def _moment_decay(group: Group) -> float | None:
-    """Of the moving average of squared gradients: Adam's β₂, or RMSprop's alpha."""
-    if "eps" not in group:
-        return None
-    decay = group["betas"][1] if "betas" in group else group.get("alpha")
-    return None if decay is None else float(decay)

@@ -11,8 +11,11 @@ import torch
 
 from platoon_like.errors import Error
 from platoon_like.ipc.messages import OptimizerKind
+from platoon_like.worker.adapters.torch import scaling
 from platoon_like.worker.adapters.torch.optimizer import Group, HookedOptimizer
 from platoon_like.worker.adapters.torch.own_weights import undoes_exchanges
+
+MOST_UNNORMALISED = 2  # workers: SGD at DDP's best rate has held with two, and diverged with eight
 
 
 class Optimizers:
@@ -25,11 +28,7 @@ class Optimizers:
         others = (HookedOptimizer(o) for o in state if isinstance(o, torch.optim.Optimizer))
         self._others = [hooked for hooked in others if id(hooked.user_optimizer) not in held]
         self.rate = each[0].rate  # the default one
-        self.kind = OptimizerKind(
-            " and ".join(dict.fromkeys(hooked.kind.name for hooked in each)),
-            any(hooked.kind.adaptive for hooked in each),
-            any(hooked.kind.second_moment for hooked in each),
-        )
+        self.agreements: list[float] = []  # of their gradients with the other workers', lately
         self.shared_rates: list[float] | None = None  # for the next step, in place of their own
         self.averaged: set[int] = set()  # those whose gradients are the mean, and not yet used
         self.averages_early = False  # before it is known that no backward pass will follow
@@ -48,6 +47,22 @@ class Optimizers:
     def own_steps(self, steps: int) -> None:
         for hooked in self._attached:
             hooked.own_steps = steps
+
+    def kind(self) -> OptimizerKind:
+        name = " and ".join(dict.fromkeys(hooked.name for hooked in self._attached))
+        return OptimizerKind(name, any(hooked.normalised for hooked in self._attached))
+
+    def obstacle(self, workers: int) -> str | None:
+        """Why no gain is known to make up for a worker's own gradients, if none is."""
+        for hooked in self._attached:
+            if not hooked.measured:
+                return f"it is not known how {hooked.name}'s steps follow its rate and gradients"
+            if not hooked.normalised and workers > MOST_UNNORMALISED:
+                return (
+                    f"{hooked.name}'s steps grow with the gradient, and its rate may be unstable "
+                    f"on 1/{workers} of the batch"
+                )
+        return None
 
     def groups(self) -> list[list[Group]]:
         return [hooked.user_optimizer.param_groups for hooked in self._attached]
@@ -100,6 +115,11 @@ class Optimizers:
                     "weights, and would undo each exchange; use --rule allreduce, or an optimizer "
                     "that updates the model's weights as it finds them"
                 )
+
+    def measure(self) -> None:
+        """Before they have a state, or any change of ours."""
+        for hooked in self._attached:
+            hooked.measured = scaling.measure(hooked.user_optimizer)
 
     def before_first_step(self) -> None:
         self._began_without_eta = not self._has_eta

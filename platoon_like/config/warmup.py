@@ -1,0 +1,59 @@
+"""`sync.warmup = "auto"`: whether to leave lockstep, from what the workers have measured."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import msgspec
+
+WORTH = 0.1
+FIRST_STEP = 20
+
+
+class Evidence(msgspec.Struct, frozen=True, array_like=True):
+    """Of one worker or, pooled, of several."""
+
+    workers: int
+    step: int  # the run's
+    agreement: float | None  # of their gradients: 1 if they are the same, and 1/p for pure noise
+    cost: float | None  # the share of a step that averaging and waiting take
+    obstacle: str | None = None  # why its optimizer must not step on one worker's gradients
+
+    @property
+    def noise_dominates(self) -> bool:
+        measured = self.step >= FIRST_STEP and self.agreement is not None
+        return measured and (self.agreement or 0) < 1 / math.sqrt(self.workers)
+
+
+def pooled(each: Sequence[Evidence]) -> Evidence:
+    """A figure is unknown for as long as any of them lacks it."""
+    workers = [evidence.workers for evidence in each]
+
+    def mean(values: list[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return statistics.fmean(known, workers) if known == values else None
+
+    agreement, cost = mean([e.agreement for e in each]), mean([e.cost for e in each])
+    obstacle = next((evidence.obstacle for evidence in each if evidence.obstacle), None)
+    return Evidence(sum(workers), min(e.step for e in each), agreement, cost, obstacle)
+
+
+def decide(evidence: Evidence, worth: float) -> tuple[bool, str]:
+    """Whether to leave, and why or why not. With a `worth` of 0, time plays no part."""
+    if evidence.workers == 1:
+        return False, "one worker has nobody to wait for"
+    if evidence.obstacle:
+        return False, evidence.obstacle
+    unmeasured = evidence.agreement is None or (worth and evidence.cost is None)
+    if evidence.step < FIRST_STEP or unmeasured:
+        return False, "too few steps have been measured"
+    bound = 1 / math.sqrt(evidence.workers)
+    if not evidence.noise_dominates:
+        return False, f"the gradients agree by {evidence.agreement:.2f}, not under {bound:.2f}"
+    noise = f"noise dominates the gradients (they agree by {evidence.agreement:.2f})"
+    if not worth:
+        return True, noise
+    cost = f"averaging and waiting take {evidence.cost:.0%} of a step"
+    if (evidence.cost or 0) <= worth:
+        return False, f"{cost}, and sync.worth is {worth:g}"
+    return True, f"{noise}, and {cost}"

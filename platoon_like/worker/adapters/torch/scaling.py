@@ -1,0 +1,89 @@
+"""How an optimizer's steps follow its gradients, its rate and its weight decay.
+
+Names do not tell: one library's SGD and Lion have Adam's settings. So a miniature takes some steps,
+and another takes them with one of those three doubled.
+"""
+
+import contextlib
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from platoon_like.worker.adapters import frameworks
+from platoon_like.worker.adapters.torch.miniature import miniature, weights_of
+
+STEPS = 4
+TOLERANCE = 0.1
+RAMP = 0.95  # for an optimizer that keeps no average of squared gradients
+
+Group = dict[str, Any]
+
+
+class Scaling(NamedTuple):
+    normalised: bool  # its steps do not grow with the gradients; else they do in proportion
+    decays_apart: bool  # it is normalised, and its weight decay is no part of the gradient
+
+
+def measure(optimizer: Optimizer) -> Scaling | None:
+    """None if it cannot be tried, does neither of the two, or does not follow its rate."""
+    device = str(weights_of(optimizer)[0].device)
+    with (
+        contextlib.suppress(Exception),
+        warnings.catch_warnings(action="ignore"),
+        frameworks.keeping_random_state(device),
+    ):
+        plain, larger = _moves(optimizer), _moves(optimizer, gradient=2)
+        normalised = _grow(plain, larger, 1)
+        if _grow(plain, _moves(optimizer, rate=2), 2) and (normalised or _grow(plain, larger, 2)):
+            less, more = (_moves(optimizer, gradient=0, decay=decay) for decay in (10, 20))
+            return Scaling(normalised, normalised and _grow(less, more, 2))
+    return None
+
+
+def own_share(group: Group, own_steps: int, steps: int) -> float:
+    """How much of what a normalised optimizer divides by comes from the latest `own_steps`."""
+    if (power := group.get("beta2_decay", group.get("decay_rate"))) and power > -1:  # Adafactor
+        forgotten = (steps ** (1 + power) - (steps - own_steps) ** (1 + power)) / (1 + power)
+        return 1.0 if own_steps == steps else 1 - math.exp(-forgotten)
+    if "initial_accumulator_value" in group:  # Adagrad sums them all
+        return own_steps / steps
+    if (decay := moment_decay(group)) is None:
+        return 1 - RAMP**own_steps
+    return (1 - decay**own_steps) / (1 - decay**steps)
+
+
+def moment_decay(group: Group) -> float | None:
+    """Of the moving average of squared gradients: Adam's β₂, or RMSprop's alpha."""
+    decay = group["betas"][1] if "betas" in group else group.get("alpha", group.get("rho"))
+    return float(decay) if decay and group.get("eps") else None
+
+
+def _moves(
+    optimizer: Optimizer, gradient: float = 1, rate: float = 1, decay: float = 0
+) -> list[float]:
+    """How far each tensor moves in its last step, before which the rate is changed."""
+    small, generator = miniature(optimizer), torch.Generator().manual_seed(0)
+
+    def noise(like: torch.Tensor) -> torch.Tensor:
+        return torch.randn(like.shape, generator=generator, device="cpu").to(like.device)
+
+    weights = [tensor for tensor in weights_of(small) if tensor.numel()]
+    for tensor in weights:
+        tensor.data = noise(tensor).sign() / 8
+    for step in range(1, STEPS + 1):
+        for group in small.param_groups:
+            group["lr"] *= rate if step == STEPS else 1
+            group["weight_decay"] = decay
+        before = [tensor.detach().clone() for tensor in weights]
+        for tensor in weights:
+            tensor.grad = gradient * (1 + noise(tensor) / 4)
+        small.step()
+    return [float((now.detach() - was).norm()) for now, was in zip(weights, before, strict=True)]
+
+
+def _grow(before: list[float], after: list[float], factor: float) -> bool:
+    pairs = zip(before, after, strict=True)
+    return all(b > 0 and math.isclose(a / b, factor, rel_tol=TOLERANCE) for b, a in pairs)
