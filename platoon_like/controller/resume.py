@@ -55,10 +55,10 @@ def restore_slots(saved: Checkpoint, config: Config, block: Block) -> None:
         if streams:
             slowest = min(streams.values())
             slot.position = slowest if reshuffled else streams.get(rank, slowest)
-        elif donor == rank and not (adopted or reshuffled):
+        elif _is_own(saved, config, rank):
             slot.position = states[rank].position
         if state := adopted or (None if donor is None else states[donor]):
-            _take_epochs(block, rank, state, own=donor == rank and not (adopted or reshuffled))
+            _take_epochs(block, rank, state, _is_own(saved, config, rank))
         slot.synced_position = slot.position
     for worker in saved.manifest.workers:
         if worker.rank < size:
@@ -86,8 +86,7 @@ def inherit(
     # With the run's own batches, the epochs that are over pass with none, which brings a
     # scheduler up to date. A script with data of its own would really train them again.
     if block.cursor or block.streams or slot.position:
-        foreign = not latest or latest.manifest.adopted or _reshuffled(latest, config)
-        _take_epochs(block, rank, state or AT_THE_START, own=donor == rank and not foreign)
+        _take_epochs(block, rank, state or AT_THE_START, _is_own(latest, config, rank))
     if latest is None:
         return None
     adopted = latest.folder / checkpoint.OPTIMIZERS
@@ -124,6 +123,13 @@ def _donor(saved: Checkpoint, config: Config, rank: int) -> int | None:
     if rank in states and not _reshuffled(saved, config):
         return rank
     return min(states, key=lambda rank: (states[rank].epoch, rank), default=None)
+
+
+def _is_own(saved: Checkpoint | None, config: Config, rank: int) -> bool:
+    """Whether the rank's saved state tells its place in the data."""
+    if saved is None or saved.manifest.adopted:
+        return False
+    return rank in saved.states and not _reshuffled(saved, config)
 
 
 def _reshuffled(saved: Checkpoint, config: Config) -> bool:

@@ -182,8 +182,12 @@ class _CallbackStates:
             vars(callback).update(state["callbacks"].get(name, {}))
 
     def _stateful(self) -> dict[str, Any]:
-        callbacks = self._trainer.callback_handler.callbacks
-        return {type(c).__name__: c for c in callbacks if isinstance(c, ExportableState)}
+        named: dict[str, Any] = {}
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, ExportableState):
+                name = type(callback).__name__
+                named[f"{name} {len(named)}" if name in named else name] = callback
+        return named
 
 
 @dataclasses.dataclass

@@ -36,11 +36,11 @@ class Script(msgspec.Struct, frozen=True):
         if not (file := sources.main_file(self.name, self.module)):
             return
         folder = Path.cwd() if self.module else file.resolve().parent
-        if sources.may_make_a_worker(file, folder):
+        if named := sources.names_this_package(file, folder):
             return
         text = f"{self.name} does not seem to make a platoon_like.Worker, without which every copy"
         advice = "add Worker() and attach(), as docs/migrating.md shows"
-        if not sources.is_for_torchrun(file):
+        if named is None or not sources.is_for_torchrun(file):
             print(f"platoon-like: warning: {text} trains by itself; {advice}", file=sys.stderr)
             return
         command = shlex.join([*["-m"] * self.module, self.name, *self.arguments])

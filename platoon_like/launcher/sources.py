@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 FOR_TORCHRUN = re.compile(rb"init_process_group|DistributedDataParallel|[\"'](LOCAL_)?RANK[\"']")
+HIDDEN_IMPORTS = re.compile(rb"sys\.path|importlib|runpy|__import__|hydra|from \.")
 
 
 def main_file(name: str, module: bool) -> Path | None:
@@ -24,18 +25,24 @@ def is_for_torchrun(script: Path) -> bool:
     return bool(FOR_TORCHRUN.search(script.read_bytes()))
 
 
-def may_make_a_worker(script: Path, folder: Path) -> bool:
-    """Whether it names this package, or something does that it imports. `folder` is on its path."""
-    files, seen = [script], set(sys.stdlib_module_names)
+def names_this_package(script: Path, folder: Path) -> bool | None:
+    """Whether it does, or something that it imports. `folder` is on its path.
+
+    None if not, as far as its imports can be followed.
+    """
+    files, seen, sure = [script], set(sys.stdlib_module_names), True
+    if (script.parent / "__init__.py").exists():
+        files += {*script.parent.rglob("*.py")} - {script}
     for file in files:
         if b"platoon_like" in (source := file.read_bytes()):
             return True
         if "site-packages" not in file.parts or file == script:
+            sure &= not HIDDEN_IMPORTS.search(source)
             for name in _imported(source) - seen:
                 seen.add(name)
-                for place in _places(name, folder):
-                    files += filter(Path.is_file, [place, *place.rglob("*.py")])
-    return False
+                sure &= bool(places := list(_places(name, folder)))
+                files += (f for at in places for f in (at, *at.rglob("*.py")) if f.is_file())
+    return False if sure else None
 
 
 def _imported(source: bytes) -> set[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from platoon_like.lightning.fitting import Fitting
 from platoon_like.worker.adapters import frameworks
 from platoon_like.worker.api import Worker
-from platoon_like.worker.trainers.collectives import refusal
+from platoon_like.worker.trainers.collectives import called_by_a_library, refusal
 
 __all__ = ["ElasticStrategy"]
 
@@ -47,15 +48,15 @@ class ElasticStrategy(SingleDeviceStrategy):
 
     @property
     def global_rank(self) -> int:
-        return 0 if self._evaluating() else self._rank
+        return 0 if self._evaluating() else self.rank
 
     @global_rank.setter
     def global_rank(self, rank: int) -> None:
-        self._rank = rank
+        self.rank = rank
 
     @property
     def is_global_zero(self) -> bool:
-        return self._rank == 0
+        return self.rank == 0
 
     @property
     def is_distributed(self) -> bool:
@@ -70,12 +71,24 @@ class ElasticStrategy(SingleDeviceStrategy):
         if (trainer := self.lightning_module.trainer).state.fn == "fit":
             self._fitting.install(trainer)
         if self._size > 1:  # prepare_data() comes next, where the local rank is 0
-            self.local_rank = 0 if self._preparing.enter_context(self._run.main_first()) else 1
+            self.local_rank = (
+                0 if self._preparing.enter_context(self._run.main_first.block()) else 1
+            )
 
     def barrier(self, *_: Any, **__: Any) -> None:
-        """Workers wait for each other only until the data is prepared."""
+        """Before the training, the others wait for the lead. Lightning's own need no more."""
         self._preparing.close()
         self.local_rank = 0
+        if self.world_size == 1 or called_by_a_library():
+            return
+        if self._run.collectives.apply:
+            warnings.warn(f"unless it only orders a log, {refusal('barrier()')}", stacklevel=2)
+        self._run.main_first.wait()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        if self.world_size > 1 and not called_by_a_library():
+            raise refusal("broadcast()")
+        return obj
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self.lightning_module.trainer
@@ -92,15 +105,20 @@ class ElasticStrategy(SingleDeviceStrategy):
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
         if self._run.collectives.apply and sync_grads and tensor.requires_grad:
             raise refusal("all_gather(sync_grads=True)")
-        return self._run.collectives.mark(tensor[None]) if self.worker.size > 1 else tensor
+        return self._own_values(tensor[None]) if self.worker.size > 1 else tensor
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         self._require_a_mean(reduce_op)
-        return self._run.collectives.mark(tensor)
+        return tensor if called_by_a_library() else self._own_values(tensor)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self._run.hold_center()
         return dict(super().lightning_module_state_dict())
+
+    def _own_values(self, tensor: Any) -> Any:
+        if self.world_size > 1 and not self._fitting.begun:
+            raise refusal("a gather or a reduction before the training")
+        return self._run.collectives.mark(tensor)
 
     def _require_a_mean(self, operation: Any) -> None:
         kind = str(operation or "sum").lower().rpartition(".")[2]

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch import callbacks
 from lightning.pytorch.utilities.data import sized_len
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader
 
 from platoon_like.errors import UsageError
@@ -25,7 +26,7 @@ class Fitting(callbacks.Callback):
 
     def __init__(self, worker: Worker, local: Sequence[str]) -> None:
         self.run, self._monitors = TrainerRun(worker, self, local), list[Any]()
-        self._dealt = False
+        self.begun = self._dealt = False
         self._validated = 0  # intervals, in this epoch
         self._validated_last = False
 
@@ -65,6 +66,19 @@ class Fitting(callbacks.Callback):
             raise UsageError("under Lightning, an iterable training set needs a __len__")
         return feed
 
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        """All make their validation loaders now, before the lead's sanity check sets it apart."""
+        if not trainer.enable_validation or self.run.size == 1:
+            return
+        trainer.validating, loop = True, self._loop.val_loop
+        with isolate_rng(include_cuda=False):
+            loop.setup_data()
+        trainer.training = True
+        for number, loader in enumerate(loop._combined_loader.flattened):
+            if isinstance(loader, DataLoader):
+                name, order = f"data of validation loader {number}", loader.batch_sampler or ()
+                self.run.require_same(name, loader.dataset, loader, order)
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         run, loop = self.run, self._loop
         self._per_epoch = math.ceil(len(run.feed) / trainer.accumulate_grad_batches)
@@ -76,7 +90,7 @@ class Fitting(callbacks.Callback):
             trainer.callbacks = [c for c in trainer.callbacks if c not in self._monitors]
         configs = trainer.lr_scheduler_configs
         schedules = list(map(self._schedule, configs)) if module.automatic_optimization else []
-        self._require_same_validation_data()
+        self.begun = True
         objects = objects_to_checkpoint(trainer, self._monitors)
         run.attach(module, list(trainer.optimizers), schedules, objects)
         if run.leads:
@@ -217,18 +231,6 @@ class Fitting(callbacks.Callback):
             return int(passed // config.frequency)
 
         return ByCount(config.scheduler, count, lambda: step(None))
-
-    def _require_same_validation_data(self) -> None:
-        trainer, loop = self._trainer, self._loop.val_loop
-        if not trainer.enable_validation:
-            return
-        trainer.validating = True
-        loop.setup_data()
-        trainer.training = True
-        for number, loader in enumerate(loop._combined_loader.flattened):
-            if isinstance(loader, DataLoader):
-                name, order = f"data of validation loader {number}", loader.batch_sampler or ()
-                self.run.require_same(name, loader.dataset, loader, order)
 
     def _recall(self) -> None:
         progress = self.run.recall() or {}

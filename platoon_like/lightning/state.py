@@ -10,6 +10,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from platoon_like.errors import Error
 from platoon_like.worker import serialize
 
+HOOKS = ("on_save_checkpoint", "on_load_checkpoint")
+
 
 def objects_to_checkpoint(trainer: Any, monitors: list[Any]) -> dict[str, Any]:
     module = trainer.lightning_module
@@ -26,8 +28,8 @@ def objects_to_checkpoint(trainer: Any, monitors: list[Any]) -> dict[str, Any]:
     if not module.automatic_optimization:
         configs = enumerate(trainer.lr_scheduler_configs)
         objects |= {f"scheduler {number}": config.scheduler for number, config in configs}
-    if any(is_overridden("on_save_checkpoint", thing) for thing in (module, *callbacks)):
-        objects["on_save_checkpoint"] = _CheckpointHooks(trainer, callbacks)
+    if owners := [t for t in (*callbacks, module) if all(is_overridden(h, t) for h in HOOKS)]:
+        objects["on_save_checkpoint"] = _CheckpointHooks(trainer, owners)
     return objects
 
 
@@ -43,29 +45,37 @@ class _Stateful:
 
 
 class _CheckpointHooks:
-    """What the module and the callbacks add to a checkpoint in on_save_checkpoint."""
+    """What its `owners`, which are callbacks or the module, add to a checkpoint and take back."""
 
-    def __init__(self, trainer: Any, callbacks: list[Any]) -> None:
-        self._trainer, self._module, self._callbacks = trainer, trainer.lightning_module, callbacks
+    def __init__(self, trainer: Any, owners: list[Any]) -> None:
+        self._trainer, self._module, self._owners = trainer, trainer.lightning_module, owners
 
     def state_dict(self) -> dict[str, Any]:
         checkpoint = self._plain_checkpoint()
         plain, weights = dict(checkpoint), dict(checkpoint["state_dict"])
-        for callback in self._callbacks:
-            callback.on_save_checkpoint(self._trainer, self._module, checkpoint)
-        self._module.on_save_checkpoint(checkpoint)
+        rank = (strategy := self._trainer.strategy).rank
+        strategy.set_rank(rank or 1)  # rank 0 may also export the model, which is not the center
+        try:
+            self._call("on_save_checkpoint", checkpoint)
+        finally:
+            strategy.set_rank(rank)
         added = _added(checkpoint, plain) | {"callbacks": checkpoint.get("callbacks", {})}
         added["state_dict"] = _added(checkpoint.get("state_dict", {}), weights)
         return {key: value for key, value in added.items() if _can_be_saved(key, value)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state) == 2 and not any(state.values()):  # they have added nothing
+            return
         checkpoint = self._plain_checkpoint()
         weights = copy.deepcopy(checkpoint["state_dict"])
         checkpoint |= state | {"state_dict": checkpoint["state_dict"] | state["state_dict"]}
-        self._module.on_load_checkpoint(checkpoint)
-        for callback in self._callbacks:
-            callback.on_load_checkpoint(self._trainer, self._module, checkpoint)
+        self._call("on_load_checkpoint", checkpoint)
         self._module.load_state_dict(weights, strict=False)  # which are the run's to restore
+
+    def _call(self, hook: str, checkpoint: dict[str, Any]) -> None:
+        for owner in self._owners:
+            arguments = () if owner is self._module else (self._trainer, self._module)
+            getattr(owner, hook)(*arguments, checkpoint)
 
     def _plain_checkpoint(self) -> dict[str, Any]:
         trainer, module = self._trainer, self._module

@@ -42,6 +42,11 @@ class MainFirst:
         yield first
         done.touch()
 
+    def wait(self) -> None:
+        """Until the run's lead has come here too."""
+        with self.block(local=False):
+            pass
+
     def _goes_first(self, local: bool) -> bool:
         connection = self._connection
         return connection.rank == connection.block.lead if local else connection.leads

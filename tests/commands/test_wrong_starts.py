@@ -35,8 +35,18 @@ def test_a_worker_may_be_made_by_anything_that_the_script_imports(folder, capsys
     assert not capsys.readouterr().err
 
 
-def test_another_script_that_seems_to_make_no_worker_gets_a_warning(folder, capsys):
-    (folder / "train.py").write_text("import helper")
+def test_a_module_may_import_its_worker_from_its_own_package(folder, capsys):
+    (folder / "helper/train.py").write_text("from . import loop\n'RANK'")
+    (folder / "helper/loop.py").write_text("import platoon_like")
+    Script("helper.train", [], True).require_a_worker()
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text", ["import helper", GUARD + "import elsewhere", GUARD + "sys.path.append('lib')"]
+)
+def test_another_script_that_seems_to_make_no_worker_gets_a_warning(folder, capsys, text):
+    (folder / "train.py").write_text(text)
     Script("train.py", []).require_a_worker()
     assert "train.py does not seem to make a platoon_like.Worker" in capsys.readouterr().err
 

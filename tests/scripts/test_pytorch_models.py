@@ -199,7 +199,7 @@ def test_a_change_that_would_drift_is_refused_at_the_next_exchange(join, change,
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: [nn.LazyLinear(3)], "run one forward pass before attach"),
+        (lambda: [nn.LazyLinear(3)], "run one forward pass before training"),
         (lambda: [nn.Sequential(small(), small().to("meta"))], "'1.0.weight' is a meta tensor"),
         (lambda: [small(), sgd(small())], "not a parameter of the model"),
         (lambda: [small().requires_grad_(False)], "no trainable"),

@@ -51,10 +51,16 @@ def test_their_mean_may_be_logged_and_saved(model, collectives):
     total += collectives.mark({"loss": model.bias * 0 + 3})["loss"].mean()
     torch.save(copy.deepcopy(total), file := io.BytesIO())
     assert torch.load(io.BytesIO(file.getvalue())).item() == total.item() == 3
+    collectives.close()
+    assert f"{torch.zeros(()).add_(total):.1f}" == "3.0"
 
 
 def has_a_group():
     return dist.is_available() and dist.is_initialized()
+
+
+def pick(value):
+    return torch.tensor([value]).gather(0, torch.tensor([int(has_a_group())]))
 
 
 def mean_over_ranks(value):
@@ -66,7 +72,7 @@ def mean_over_ranks(value):
 def test_a_collective_that_is_skipped_is_refused_in_a_module_and_pointed_out_elsewhere(collectives):
     class Loss(nn.Module):
         def forward(self, value, across_ranks):
-            return mean_over_ranks(value) if across_ranks else value + has_a_group()
+            return mean_over_ranks(value) if across_ranks else pick(value)
 
     assert Loss()(1, across_ranks=False) == 1
     with pytest.raises(UsageError, match=r"mean_over_ranks\(\), at .*test_across_ranks.py"):

@@ -432,11 +432,12 @@ def test_a_cache_is_filled_first_a_mean_is_logged_and_callbacks_keep_their_state
                 return loss
 
         model.teacher = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
-        counting = Counting()
-        trainer = Logging(model, args, train_dataset=examples(64), callbacks=[counting])
+        counting, second = Counting(), Counting()
+        second.steps = 100
+        trainer = Logging(model, args, train_dataset=examples(64), callbacks=[counting, second])
         platoon_like.huggingface.prepare(trainer, worker, local=["teacher"])
         trainer.train()
-        assert counting.steps == 12, counting.steps
+        assert (counting.steps, second.steps) == (12, 112)
     """
     lab.launch((SETUP, script), "--rule=allreduce").ends(143)
     lab.mark("resumed")

@@ -277,6 +277,8 @@ def test_callbacks_get_every_hook_and_keep_their_state_through_a_resume(lab):
 
             def on_save_checkpoint(self, checkpoint):
                 checkpoint["steps"] = self.steps
+                if self.trainer.is_global_zero:
+                    note("exports", self.steps)
 
             def on_load_checkpoint(self, checkpoint):
                 self.steps = checkpoint["steps"]
@@ -285,7 +287,7 @@ def test_callbacks_get_every_hook_and_keep_their_state_through_a_resume(lab):
                 return torch.optim.SGD(self.parameters(), 1)
 
         average = lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.9)
-        callbacks = [average, saving := ModelCheckpoint(monitor="mean_epoch")]
+        callbacks = [average, saving := ModelCheckpoint(None, "{mean_epoch:.1f}", "mean_epoch")]
         trainer = lightning.Trainer(strategy=strategy, callbacks=callbacks, max_epochs=4, **quiet)
         torch.nn.init.zeros_((model := Counting()).layer.bias)
         trainer.fit(model, DataLoader(data, 4))
@@ -299,6 +301,7 @@ def test_callbacks_get_every_hook_and_keep_their_state_through_a_resume(lab):
     lab.launch((SETUP, script), "--rule=allreduce").ends(143)
     lab.mark("resumed")
     lab.run((SETUP, script), "--resume")
+    assert {*notes(lab, "exports")} <= {6, 12, 18, 24}  # and none by the run's own checkpoints
 
 
 @pytest.mark.slow
@@ -371,6 +374,7 @@ def test_code_after_a_manual_backward_pass_sees_the_mean(lab, scaled):
     ("line", "words"),
     [
         ("loss = self.all_gather(loss, sync_grads=True).mean()", "`platoon-like torchrun`"),
+        ("loss = loss * self.trainer.strategy.broadcast(worker.rank)", "broadcast() needs"),
         (
             "self.log('n', 1.0, on_step=False, on_epoch=True, reduce_fx='sum', sync_dist=True)",
             "a sum across ranks",
@@ -388,3 +392,25 @@ def test_what_needs_the_other_ranks_is_refused(lab, line, words):
         lightning.Trainer(strategy=strategy, max_epochs=1).fit(Gathering(), DataLoader(data, 4))
     """
     lab.launch((SETUP, script)).refuses(2, words)
+
+
+@pytest.mark.slow
+def test_a_barrier_waits_for_the_lead_and_random_validation_data_is_not_taken_for_a_split(lab):
+    script = """
+        class Caching(Model):
+            def setup(self, stage):
+                if self.global_rank == 0:
+                    time.sleep(1), mark("cache")
+                self.trainer.strategy.barrier()
+                assert marked("cache")
+
+            def train_dataloader(self):
+                return DataLoader(torch.randn(16, 2, 3), 4)
+
+            def val_dataloader(self):
+                order = torch.Generator().manual_seed(1)
+                return DataLoader(torch.randn(16, 2, 3), 4, shuffle=True, generator=order)
+
+        lightning.Trainer(strategy=strategy, max_epochs=2, **quiet).fit(Caching())
+    """
+    assert "differs" not in lab.run((SETUP, script)).err

@@ -40,4 +40,5 @@ def let_the_main_process_go_first(main_first: MainFirst) -> None:
         TrainingArguments.main_process_first = block
     if accelerate := sys.modules.get("accelerate"):
         accelerate.PartialState.main_process_first = lambda _: main_first.block(local=False)
+        accelerate.PartialState.wait_for_everyone = lambda _: main_first.wait()
         accelerate.PartialState.local_main_process_first = lambda _: main_first.block(local=True)

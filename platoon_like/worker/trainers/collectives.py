@@ -21,7 +21,7 @@ from platoon_like.errors import UsageError
 
 # These ask for a process group all the time, and are right without one.
 LIBRARIES = re.compile(r"(torch(metrics)?|transformers|accelerate|lightning|peft|platoon_like)\b")
-COLLECTIVE = re.compile(r"gather|all_reduce|reduce_scatter|all_to_all|broadcast$", re.IGNORECASE)
+COLLECTIVE = re.compile(r"(?i).gather|gather.|all_reduce|reduce_scatter|all_to_all|broadcast$")
 
 
 def refusal(what: str) -> UsageError:
@@ -32,30 +32,33 @@ def refusal(what: str) -> UsageError:
     )
 
 
+def called_by_a_library() -> bool:
+    """Whether the function that asks this was."""
+    return bool(LIBRARIES.match(sys._getframe(2).f_globals.get("__name__", "")))
+
+
 class OwnValues(torch.Tensor):
     """What would have come from all ranks, and whatever is computed from that."""
 
-    model: ClassVar[torch.nn.Module]
+    model: ClassVar[torch.nn.Module | None] = None  # while it trains
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
+        if cls.model is None:
+            return result
         writes = getattr(function, "__name__", "").endswith("_") and not isinstance(args[0], cls)
         with torch._C.DisableTorchFunctionSubclass():
             outputs = tree_leaves([result, args[0] if writes else None])
             tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
-            if any(t.requires_grad or (writes and cls._is_the_models(t)) for t in tensors):
+            if any(t.requires_grad or (writes and _lies_in(cls.model, t)) for t in tensors):
                 raise refusal("training on values that are gathered or reduced across ranks")
         return result
 
-    @classmethod
-    def _is_the_models(cls, tensor: torch.Tensor) -> bool:
-        gradients = (p.grad for p in cls.model.parameters() if p.grad is not None)
-        own = itertools.chain(cls.model.parameters(), cls.model.buffers(), gradients)
-        address = tensor.untyped_storage().data_ptr()
-        return any(not t.is_sparse and t.untyped_storage().data_ptr() == address for t in own)
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(torch.Tensor), spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         plain: Any = self.as_subclass(torch.Tensor)
@@ -63,6 +66,13 @@ class OwnValues(torch.Tensor):
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.clone()
+
+
+def _lies_in(model: torch.nn.Module, tensor: torch.Tensor) -> bool:
+    gradients = (p.grad for p in model.parameters() if p.grad is not None)
+    own = itertools.chain(model.parameters(), model.buffers(), gradients)
+    address = tensor.untyped_storage().data_ptr()
+    return any(not t.is_sparse and t.untyped_storage().data_ptr() == address for t in own)
 
 
 class Collectives:
@@ -82,7 +92,7 @@ class Collectives:
             if isinstance(module, torch.nn.SyncBatchNorm):
                 raise refusal(f"the SyncBatchNorm {name!r}")
         OwnValues.model, self._watching = model, True
-        self._patches.callback(delattr, OwnValues, "model")
+        self._patches.callback(setattr, OwnValues, "model", None)
         self._replace(torch.distributed.is_initialized, self._asking)
 
     def mark_results_of(self, function: Callable[..., Any]) -> None:

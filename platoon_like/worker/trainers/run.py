@@ -48,7 +48,7 @@ class TrainerRun:
         self.collectives = Collectives(trainer.is_training)
         self.leads, self.size = self._connection.leads, worker.size
         self.returning = self._connection.returning  # after a restart, or in a resumed run
-        self.main_first = self._participant.main_first.block
+        self.main_first = self._participant.main_first
         self.require_same = functools.partial(same_data.require_same, self._participant)
         self.global_step = 0  # as the trainer is told it
 

@@ -1,13 +1,14 @@
 """A module's gradients, made ready for a pass."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from platoon_like.errors import Error
 from platoon_like.worker.adapters.model import Gradients
+from platoon_like.worker.adapters.torch.library import without_gradients
 
 Trained = tuple[int, str, torch.Tensor]  # a parameter, with its place in the layout and its name
 
@@ -34,22 +35,9 @@ def gather(trained: Sequence[Trained], tensors: int) -> Gradients:
                 parameter.grad = None
 
     def aside() -> contextlib.AbstractContextManager[None]:
-        return set_aside(parameter for *_, parameter in trained)
+        return without_gradients(parameter for *_, parameter in trained)
 
     return Gradients(addresses, unused, forget, aside, may_overflow=True)
-
-
-@contextlib.contextmanager
-def set_aside(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-    """They have no gradients for a while, and then the very tensors that they had."""
-    kept = [(parameter, parameter.grad) for parameter in parameters]
-    for parameter, _ in kept:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter, gradient in kept:
-            parameter.grad = gradient
 
 
 @contextlib.contextmanager

@@ -2,11 +2,12 @@
 import of that.
 """
 
+import contextlib
 import itertools
 import os
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -108,3 +109,16 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
 
 def checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(sample(tensor).view(torch.uint8).numpy().tobytes())
+
+
+@contextlib.contextmanager
+def without_gradients(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    """They have no gradients for a while, and then the very tensors that they had."""
+    kept = [(parameter, parameter.grad) for parameter in parameters]
+    for parameter, _ in kept:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in kept:
+            parameter.grad = gradient

@@ -12,8 +12,7 @@ import torch
 
 from platoon_like.errors import Error
 from platoon_like.ipc.messages import OptimizerKind
-from platoon_like.worker.adapters.torch import gradients
-from platoon_like.worker.adapters.torch.library import checksum, is_dense
+from platoon_like.worker.adapters.torch.library import checksum, is_dense, without_gradients
 
 untraced: Callable[..., Any] = torch.compiler.disable  # a script may compile its optimizer's step
 
@@ -129,7 +128,7 @@ class HookedOptimizer:
     def _prepare(self) -> None:
         groups = self.user_optimizer.param_groups
         if self._average and not self._average(self._unscale()):  # then leave it nothing to do
-            self._undo.enter_context(gradients.set_aside(t for g in groups for t in g["params"]))
+            self._undo.enter_context(without_gradients(t for g in groups for t in g["params"]))
         shared, self.shared_rates = self.shared_rates, None
         for group, rate, own in zip(groups, shared, self.rates(), strict=False) if shared else ():
             if rate != own:
