@@ -3,19 +3,18 @@
 import statistics
 import sys
 
+from baseline import tuned_ddp
 from crews import RUNNER, Crew, Crews, flags_for, outcome_of
 from link import ADDRESSES, DEVICE, Link
 from msgspec.structs import replace
-from parity import SEEDS, ddps_best_eta, final_loss, mean_loss, needed_stretch
 from tables import spread, table
-from trials import DDP, GPT, Order, Outcome, Trial
+from trials import DDP, GPT, SEEDS, Order, Outcome, Trial, mean_loss
 
-from platoon_like.config import recipe
 from platoon_like.config.schema import Cluster
 
-WORKERS = 4
-PERIODS = (1, None, 16, 64)
-TASK = replace(GPT, rounds=7)  # ten snapshots, which give the pace
+WORKERS, WARMUP = 4, 0.25
+PERIODS = (1, 16, 64)  # besides the default
+TASK = replace(GPT, score_every=2240)  # ten snapshots, which give the pace
 
 
 class ClusterCrew(Crew):
@@ -48,25 +47,28 @@ class ClusterCrews(Crews):
 
 
 def measure(crews: ClusterCrews) -> str:
-    one = Trial(TASK, "auto", WORKERS, ddps_best_eta(crews, TASK, WORKERS), 0)
+    baseline = tuned_ddp(crews, TASK, WORKERS)
+    one = replace(baseline.trial, method="auto", settings=(("sync.warmup", WARMUP),))
     ours, ddp = replace(one, machines=2), replace(one, machines=2, method=DDP)
     mbit = _halving_rate(crews, ddp)
     runs: dict[Trial, list[Outcome]] = {}
     for seed in SEEDS:  # they take turns, so that noise hits them alike
         for trial in (ddp, replace(ddp, mbit=mbit), ours, replace(ours, mbit=mbit)):
             runs.setdefault(trial, []).append(crews.run(replace(trial, seed=seed)))
-    for trial in (replace(ours, every=every) for every in PERIODS):
+    for every in PERIODS:
+        trial = replace(ours, settings=(*ours.settings, ("cluster.every", every)))
         runs[trial] = [crews.run(replace(trial, seed=seed)) for seed in SEEDS]
     rows = []
     for trial, outcomes in runs.items():
         fast = runs[replace(trial, mbit=None)]
         ratios = (_pace(slow) / _pace(fast) for slow, fast in zip(outcomes, fast, strict=True))
+        every = dict(trial.settings).get("cluster.every", Cluster().every)
         rows.append(
             [
                 trial.method,
-                "" if trial.method == DDP else f"{trial.every or Cluster().every}",
+                "" if trial.method == DDP else f"{every}",
                 f"{trial.mbit or 'no limit'}",
-                f"{final_loss(outcomes):.3f}",
+                f"{mean_loss(outcomes):.3f}",
                 f"{_traffic(outcomes) / _traffic(runs[ddp]):.2f}",
                 spread(map(_pace, outcomes), ".1f"),
                 spread(ratios, ".2f") if trial.mbit else "",
@@ -74,10 +76,11 @@ def measure(crews: ClusterCrews) -> str:
             ]
         )
     head = ["method", "every", "Mbit/s", "final loss", "bytes, over DDP's", "steps a second"]
-    target = mean_loss(crews, one)
+    target = mean_loss(crews.run(replace(one, seed=seed)) for seed in SEEDS)
+    stretch = baseline.stretch(mean_loss(runs[ours]) - target)
     return table([*head, "over the fast link's", "seconds"], rows) + (
         f"\nDDP sends {_traffic(runs[ddp]) / 1e6:,.0f} MB. One machine ends at {target:.3f}, for "
-        f"which two need {needed_stretch(crews, ours, target):.2f} times its examples."
+        f"which two need {stretch:.2f} times its examples."
     )
 
 
@@ -91,7 +94,7 @@ def _halving_rate(crews: Crews, ddp: Trial) -> float:
 def _pace(outcome: Outcome) -> float:
     """The run's steps a second, from the first snapshot after the warm-up to the last but one."""
     trial = outcome.trial
-    begin = 1.1 * recipe.WARMUP * outcome.examples
+    begin = 1.1 * WARMUP * outcome.examples
     first, *_, last = (score for score in outcome.scores[:-1] if score.examples > begin)
     steps = (last.examples - first.examples) / (trial.workers * trial.batch_size)
     return steps / (last.seconds - first.seconds)

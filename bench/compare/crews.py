@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
-from trials import ALONE, ONE_SEAT, OURS, PEERS, TAU, Order, Outcome, Record, Share, Task, Trial
+from trials import BIG_BATCH, OURS, PEERS, Order, Outcome, Record, Share, Task, Trial
 
 from platoon_like.hardware.affinity import Affinity, assign
 from platoon_like.hardware.reader import read_machine
 from platoon_like.run.directory import RunDir
 
-PATIENCE_SECONDS = 300  # for a crew to start, and for a trial to end
+PATIENCE_SECONDS = 900  # for a crew to start, and for a trial to end
 RUNNER = str(Path(__file__).with_name("runner.py"))
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
@@ -44,9 +44,8 @@ class Crew(contextlib.ExitStack):
         listener.bind(address := f"{folder}/orders")
         listener.listen()
         listener.settimeout(PATIENCE_SECONDS)
-        count = 1 if trial.method in ALONE else len(devices)
-        assigned = devices if trial.method == ONE_SEAT else devices[:count]
-        affinities = assign(read_machine(gpus=devices[0] != "cpu"), assigned).affinities
+        count = 1 if trial.method == BIG_BATCH else len(devices)
+        affinities = assign(read_machine(gpus=devices[0] != "cpu"), devices[:count]).affinities
         post = msgspec.json.encode(Post(address, trial.task, data, devices, affinities)).decode()
         env = os.environ | {
             "OMP_NUM_THREADS": str(affinities[0].threads),
@@ -64,12 +63,8 @@ class Crew(contextlib.ExitStack):
                 time.sleep(0.01)
         if summary.state != "finished" and "NaN" not in (summary.reason or ""):
             sys.exit(f"{trial} failed: {summary.reason}")
-        exchanging = sum(worker.sync_seconds + worker.wait_seconds for worker in summary.workers)
-        training = sum(share.ended - share.began for share in shares)
-        outcome = msgspec.structs.replace(
-            outcome_of(trial, shares), exchanging=exchanging / training
-        )
-        return msgspec.structs.replace(outcome, switched_at=summary.sync.switched_at or None)
+        switched_at, tau = summary.sync.switched_at or None, summary.sync.tau
+        return msgspec.structs.replace(outcome_of(trial, shares), switched_at=switched_at, tau=tau)
 
     def _launch(self, trial: Trial, count: int, post: str, env: dict[str, str]) -> None:
         if trial.method in PEERS:
@@ -120,15 +115,11 @@ def flags_for(trial: Trial) -> list[str]:
     settings = {
         "run.cpus": "off",  # the runners of every method have pinned themselves already
         "run.seed": trial.seed,
-        "run.deterministic": str(trial.deterministic).lower(),
         "sync.rule": trial.method,
-        "sync.tau": None if trial.tau == TAU else trial.tau,  # which leaves auto its own
-        "sync.alpha": trial.alpha,
-        "sync.warmup": trial.warmup,
-        "sync.worth": trial.warmup and 0,
+        "sync.tau": trial.tau,
         "stop.examples": trial.budget,
-        "validation.every": trial.period,
-        "cluster.every": trial.every,
+        "validation.every": trial.task.score_every,
+        **dict(trial.settings),
     }
     return [f"--set={key}={value}" for key, value in settings.items() if value is not None]
 

@@ -80,14 +80,25 @@ class Fashion(Learner):
 
 
 class Translation(Learner):
+    """An example is a batch of sentences of like length, so that steps differ in length."""
+
+    SENTENCES = 32
+
     def __init__(self, script: ModuleType) -> None:
         super().__init__(script)
         words = len(script.source_vocabulary.words), len(script.target_vocabulary.words)
-        self.model, self.size = script.Translator(*words), len(script.training)
+        self._pairs = sorted(script.training, key=lambda pair: len(pair[1]))
+        self.model, self.size = script.Translator(*words), len(self._pairs) // self.SENTENCES
 
     def forward(self, indices: Indices) -> Any:
-        pairs = [self.script.training[index] for index in indices]
-        return self.script.word_losses(self.model, pairs).mean()
+        batches = (
+            self._pairs[start : start + self.SENTENCES] for start in indices * self.SENTENCES
+        )
+        losses = [self.script.word_losses(self.model, pairs).mean() for pairs in batches]
+        return torch.stack(losses).mean()
+
+    def score(self, weights: dict[str, Tensor]) -> dict[str, float | None]:
+        return {"loss": math.log(super().score(weights)["perplexity"] or math.nan)}
 
     def optimizers(self, eta: float, task: Task) -> list[torch.optim.Optimizer]:
         return [torch.optim.Adam(self.parameters(), eta, fused=True)]
@@ -105,13 +116,13 @@ class Text(Learner):
         return self.model(self.script.training[indices])
 
     def optimizers(self, eta: float, task: Task) -> list[torch.optim.Optimizer]:
-        kind, betas = dict(task.user).get("optimizer"), (0.9, dict(task.user).get("beta2", 0.95))
+        kind = dict(task.user).get("optimizer")
         if kind == "Adafactor":
             return [torch.optim.Adafactor(self.parameters(), eta)]
         inner = (w for name, w in self.named_parameters() if "blocks" in name and w.dim() == 2)
         hidden = dict.fromkeys(inner if kind == "Muon" else [])
         rest = [weight for weight in self.parameters() if weight not in hidden]
-        adam = torch.optim.AdamW(rest, eta, betas, weight_decay=0.1, fused=True)
+        adam = torch.optim.AdamW(rest, eta, (0.9, 0.95), weight_decay=0.1, fused=True)
         if not hidden:
             return [adam]
         return [torch.optim.Muon(list(hidden), eta, adjust_lr_fn="match_rms_adamw"), adam]

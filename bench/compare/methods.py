@@ -1,6 +1,7 @@
 """One training loop, and each method's way to deal its batches and keep its workers together."""
 
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -10,10 +11,15 @@ import torch
 import torch.distributed as dist
 from learners import Indices, Learner
 from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import (
+    PostLocalSGDState,
+    post_localSGD_hook,
+)
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.algorithms.model_averaging.utils import average_parameters
 from torch.nn.parallel import DistributedDataParallel
-from trials import BIG_DDP, DDP, OURS, PERIODIC, Order, Score, Share
+from trials import APART, BF16_DDP, BIG_BATCH, OURS, POST_LOCAL, Order, Score, Share
 
 import platoon_like
 
@@ -64,33 +70,40 @@ class Loop:
     def _in_step(self) -> None:
         """PyTorch's own ways, in which every process takes the same number of steps."""
         trial, learner, averager = self._trial, self._learner, None
-        size = trial.workers if dist.is_initialized() else 1
-        if trial.method in (DDP, BIG_DDP):
-            self._forward = DistributedDataParallel(
-                learner, gradient_as_bucket_view=True, static_graph=True
-            )
-        elif trial.method == PERIODIC:
-            averager = PeriodicModelAverager(trial.tau, warmup_steps=trial.tau - 1)
-        batches = list(self._batches())[: trial.budget and trial.budget // trial.batch_size]
-        batches = batches[self._rank : len(batches) - len(batches) % size : size]
-        examples_a_step = size * trial.batch_size
+        size = 1 if trial.method == BIG_BATCH else trial.workers
+        if trial.method not in (BIG_BATCH, APART):
+            self._forward = self._under_ddp()
+        if trial.method == POST_LOCAL:
+            averager = PeriodicModelAverager(trial.tau, trial.local_from)
+        batches = list(itertools.islice(self._batches(), self._rank, trial.steps * size, size))
+        examples_a_step, period = size * trial.batch_size, trial.task.score_every
         torch.manual_seed(trial.seed * size + self._rank)
         if size > 1:
             dist.barrier()
         with self._clock():
             for step, indices in enumerate(batches, 1):
-                self._step(indices, (step - 1) / len(batches))
+                gain = trial.gain if step > trial.local_from else 1.0
+                self._step(indices, (step - 1) / len(batches), gain)
                 if averager:
                     averager.average_parameters(learner.parameters())
-                number, since = divmod(step * examples_a_step, trial.period)
-                if (
-                    number and since < examples_a_step and number % size == self._rank
-                ):  # they agree, so they take turns
+                if period and step * examples_a_step % period == 0 and self._rank == 0:
                     self._snapshot(step * examples_a_step)
         if averager and averager.process_group:
             average_parameters(learner.parameters(), averager.process_group)
         if self._rank == 0:
-            self._snapshot(trial.budget or trial.task.epochs * learner.size)
+            self._snapshot(len(batches) * examples_a_step)
+
+    def _under_ddp(self) -> DistributedDataParallel:
+        trial = self._trial
+        ddp = DistributedDataParallel(
+            self._learner, gradient_as_bucket_view=True, static_graph=True
+        )
+        if trial.method == BF16_DDP:
+            ddp.register_comm_hook(None, _in_bfloat16)
+        elif trial.method == POST_LOCAL:
+            state = PostLocalSGDState(None, None, trial.local_from, False)  # type: ignore[no-untyped-call]
+            ddp.register_comm_hook(state, post_localSGD_hook)
+        return ddp
 
     def _batches(self) -> Iterator[Indices]:
         """All the processes' batches, in the order that a run of ours deals them."""
@@ -99,12 +112,13 @@ class Loop:
             order = np.random.default_rng([trial.seed, epoch]).permutation(count)
             yield from np.split(order, range(trial.batch_size, count, trial.batch_size))
 
-    def _step(self, indices: Indices, progress: float) -> None:
+    def _step(self, indices: Indices, progress: float, gain: float = 1.0) -> None:
         if self._pause:
             self._now()
-            time.sleep(self._pause * len(indices))
+            time.sleep(self._pause)
+        rate = self._trial.eta * self._learner.schedule(progress) * gain
         for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = self._trial.eta * self._learner.schedule(progress)
+            optimizer.param_groups[0]["lr"] = rate
             optimizer.zero_grad()
         self._forward(indices).backward()  # type: ignore[no-untyped-call]
         self._average()
@@ -130,3 +144,8 @@ class Loop:
         if self._device != "cpu":
             torch.cuda.synchronize()
         return time.monotonic()
+
+
+def _in_bfloat16(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Under its own name DDP refuses the hook for gloo, which can sum bfloat16 all the same."""
+    return bf16_compress_hook(group, bucket)

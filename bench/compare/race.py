@@ -1,70 +1,98 @@
-"""The comparison of one task: an equal search over η, then every method with other seeds."""
+"""The time to DDP's final loss, beside PyTorch's own ways."""
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
+from baseline import Baseline, tuned_ddp
 from crews import Crews
-from trials import ALONE, ONE_SEAT, OURS, PEERS, TAU, Outcome, Task, Trial
+from msgspec.structs import replace
+from tables import spread, table
+from trials import APART, BF16_DDP, DDP, GPT, POST_LOCAL, SEEDS, Outcome, Task, Trial, mean_loss
 
-SEARCH_SEED, SEARCH_TRIALS = 0, 4
+TASKS = {
+    "GPT": GPT,
+    "larger GPT": replace(GPT, user=(("width", 256), ("layers", 4)), steps=160, eta=0.001),
+    "translation": Task(
+        "translate.py",
+        *(1, 250, 0.016),
+        (("width", 48), ("vocabulary", 1000), ("longest", 80), ("dropout", 0.1)),
+    ),
+}
+WITH_A_SLOW_WORKER = ("GPT",)
+LONGEST_PERIOD = 64
+HEAD = ["method", "examples", "final loss", "seconds", "over DDP's", "in lockstep"]
+
+Results = dict[Trial, list[Outcome]]
 
 
-class Entrant(NamedTuple):
-    method: str
-    tau: int = TAU
+def race(crews: Crews, name: str, workers: int) -> str:
+    baseline = tuned_ddp(crews, TASKS[name], workers)
+    ddp = replace(baseline.trial, method=DDP)
+    auto = replace(ddp, method="auto")
+    post_local = _tuned_post_local(crews, baseline, _warmup_steps(crews, auto))
+    exact = [replace(ddp, method=method) for method in (DDP, BF16_DDP, "allreduce")]
+    fitted, apart = _fitted(crews, baseline, post_local), replace(ddp, method=APART)
+    results = _in_turns(crews, [*exact, fitted, _fitted(crews, baseline, auto), apart])
+    report = _table(results)
+    if name in WITH_A_SLOW_WORKER:
+        pause = statistics.median(outcome.seconds for outcome in results[apart]) / apart.steps
+        slow = [replace(trial, slow=True) for trial in (ddp, fitted, auto)]
+        slow[-1] = _fitted(crews, baseline, slow[-1], pause)
+        report += f"\nOne worker at half speed\n\n{_table(_in_turns(crews, slow, pause))}"
+    return report
 
-    def __str__(self) -> str:
-        return self.method if self.tau == TAU else f"{self.method}, τ = {self.tau}"
+
+def _warmup_steps(crews: Crews, auto: Trial) -> int:
+    """Until noise dominates, even if leaving lockstep then would not pay us."""
+    return crews.run(replace(auto, settings=(("sync.worth", 0),))).lockstep_steps
 
 
-PACER = Entrant(ONE_SEAT)  # it is in every race, since a slow worker has half its speed
-EVERYONE = [Entrant(method) for method in (*ALONE, *PEERS, *OURS)]
+def _tuned_post_local(crews: Crews, baseline: Baseline, warmup_steps: int) -> Trial:
+    """With or without the root that `auto` gives its rate, and then at its best period."""
 
-Results = dict[tuple[Entrant, bool], list[Outcome]]  # and by whether a worker is slow
+    def seconds_needed(trial: Trial) -> float:
+        outcome = crews.run(trial)
+        return outcome.seconds * baseline.stretch(outcome.loss - baseline.loss)
+
+    first = replace(baseline.trial, method=POST_LOCAL, local_from=warmup_steps, tau=4)
+    best = min(first, replace(first, gain=math.sqrt(first.workers)), key=seconds_needed)
+    while True:
+        tau = best.tau or 1
+        near = [replace(best, tau=t) for t in (tau // 2, 2 * tau) if 1 <= t <= LONGEST_PERIOD]
+        if (better := min(best, *near, key=seconds_needed)) == best:
+            return best
+        best = better
 
 
-def race(
-    crews: Crews, task: Task, entrants: Sequence[Entrant], workers: int, seeds: int
-) -> Results:
-    def trial(entrant: Entrant, eta: float, seed: int, slow: bool = False) -> Trial:
-        return Trial(task, entrant.method, workers, eta, seed, slow, tau=entrant.tau)
+def _fitted(crews: Crews, baseline: Baseline, trial: Trial, pause: float = 0.0) -> Trial:
+    """On the budget that gives DDP's loss on the tuning seed, and on no less than DDP's."""
+    stretch = baseline.stretch(crews.run(trial, pause).loss - baseline.loss)
+    return replace(trial, stretch=max(round(stretch, 2), 1.0))
 
-    def search(entrant: Entrant) -> Outcome:
-        return best_eta(lambda eta: crews.run(trial(entrant, eta, SEARCH_SEED)), task)
 
-    etas = {entrant: search(entrant).trial.eta for entrant in dict.fromkeys([PACER, *entrants])}
-    results: Results = {}
-    for seed in range(1, seeds + 1):  # the methods take turns, so that noise hits them alike
-        for slow in (False, True):
-            pause = half_speed(results[PACER, False]) if slow else 0.0
-            for entrant, eta in etas.items():
-                if not (slow and entrant.method in ALONE):
-                    outcome = crews.run(trial(entrant, eta, seed, slow), pause)
-                    results.setdefault((entrant, slow), []).append(outcome)
+def _in_turns(crews: Crews, trials: list[Trial], pause: float = 0.0) -> Results:
+    """So that the host's noise hits them alike."""
+    results: Results = {trial: [] for trial in trials}
+    for seed in SEEDS:
+        for trial, outcomes in results.items():
+            outcomes.append(crews.run(replace(trial, seed=seed), pause))
     return results
 
 
-def best_eta(run: Callable[[float], Outcome], task: Task) -> Outcome:
-    """Go on by factors of two while the best rate is at an end, else look closer beside it."""
-    tried = {eta: run(eta) for eta in (task.eta, 2 * task.eta)}
-
-    def cost(eta: float) -> tuple[float, float]:
-        return tried[eta].examples_to_target, tried[eta].final_badness
-
-    while len(tried) < SEARCH_TRIALS:
-        etas = sorted(tried)
-        best = min(etas, key=cost)
-        if best in (etas[0], etas[-1]):
-            eta = best / 2 if best == etas[0] else best * 2
-        else:
-            beside = min(etas[etas.index(best) - 1], etas[etas.index(best) + 1], key=cost)
-            eta = float(f"{math.sqrt(best * beside):.2g}")
-        tried[eta] = run(eta)
-    return tried[min(tried, key=cost)]
-
-
-def half_speed(paced: list[Outcome]) -> float:
-    """The pause for each example that makes a worker take twice as long as in these trials."""
-    return 1 / statistics.median(outcome.speed for outcome in paced)
+def _table(results: Results) -> str:
+    """DDP comes first."""
+    rows, ddp = [], next(iter(results.values()))
+    for trial, outcomes in results.items():
+        tuned = f", τ = {trial.tau}, gain {trial.gain:.2g}" if trial.method == POST_LOCAL else ""
+        shares = (outcome.lockstep_steps / trial.steps for outcome in outcomes)
+        rows.append(
+            [
+                trial.method + tuned,
+                f"{trial.stretch:.2f}",
+                "" if trial.method == APART else f"{mean_loss(outcomes):.3f}",
+                spread((outcome.seconds for outcome in outcomes), ".1f"),
+                spread((a.seconds / b.seconds for a, b in zip(outcomes, ddp, strict=True)), ".2f"),
+                spread(shares, ".0%") if trial.method == "auto" else "",
+            ]
+        )
+    return table(HEAD, rows)

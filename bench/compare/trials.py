@@ -1,44 +1,39 @@
 """What is tried and what comes of it. A trial trains one model on a fixed budget."""
 
 import math
+import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-ALONE = ONE_SEAT, ALL_CORES, BIG_BATCH = "one process", "all cores", "all cores, big batch"
-PEERS = DDP, BIG_DDP, PERIODIC = "DDP", "DDP, 4 × batch", "periodic averaging"
+BIG_BATCH = "one process"  # with all the workers' batches at once, which is DDP's arithmetic
+PEERS = DDP, BF16_DDP, POST_LOCAL, APART = (
+    "DDP",
+    "DDP, bfloat16 hook",
+    "post-local SGD",
+    "no communication",
+)
 OURS = ("auto", "allreduce", "easgd", "asgd", "local-sgd", "diloco")
-TAU = 10
+TUNING_SEED, SEEDS = 0, (1, 2, 3)  # nothing is chosen on those that are reported
 
 
 class Task(Struct, frozen=True):
-    """One of the scripts in workers/, and the score that it races to."""
+    """One of the scripts in workers/, and its budget."""
 
     script: str
-    user: tuple[tuple[str, Any], ...]  # as the config's [user] table
     batch_size: int  # of each worker
-    epochs: int
+    steps: int | None  # of each worker; without them, the epochs are the budget
     eta: float  # where the search starts
-    metric: str
-    target: float
-    sign: int  # 1 if the metric should fall, -1 if it should rise
-    rounds: int  # of τ steps in every worker, between two snapshots
-    steps: int | None = None  # of each worker, if these and not the epochs are the budget
+    user: tuple[tuple[str, Any], ...] = ()  # as the config's [user] table
+    epochs: int = 100
+    score_every: int | None = None  # examples; the final weights are always scored
 
 
-TASKS = {
-    "Fashion-MNIST": Task(
-        "fashion.py", (("network", "plain"),), 64, 3, 0.03, "accuracy", 0.88, -1, 6
-    ),
-    "translation": Task(
-        "translate.py",
-        (("width", 48), ("vocabulary", 1000), ("longest", 16), ("dropout", 0.1)),
-        *(32, 3, 0.008, "perplexity", 25.0, 1, 1),
-    ),
-}
-GPT = Task("gpt.py", (), 8, 9, 0.004, "loss", 0.0, 1, 3, steps=700)
+GPT = Task("gpt.py", 8, 700, 0.004)
+FASHION = Task("fashion.py", 64, 350, 0.12, (("network", "plain"),))
 
 
 class Trial(Struct, frozen=True):
@@ -46,38 +41,35 @@ class Trial(Struct, frozen=True):
     method: str
     workers: int
     eta: float
-    seed: int
-    slow: bool = False  # the last worker runs at half speed
-    deterministic: bool = False
-    tau: int = TAU
-    alpha: float | None = None
+    seed: int = TUNING_SEED
     stretch: float = 1.0  # of the task's steps
-    warmup: str | None = None  # "auto" to have the run choose it, by the noise alone
+    slow: bool = False  # the last worker runs at half speed
+    tau: int | None = None
+    settings: tuple[tuple[str, Any], ...] = ()  # config keys, for our methods
+    local_from: int = 0  # the step after which post-local SGD averages no gradients,
+    gain: float = 1.0  # and what its rate is then multiplied by
     machines: int = 1
-    every: int | None = None  # cluster.every, unless it is the default
     mbit: float | None = None  # a second, each way, if the link between machines is slowed
 
     @property
     def batch_size(self) -> int:
-        return self.task.batch_size * {BIG_BATCH: self.workers, BIG_DDP: 4}.get(self.method, 1)
+        return self.task.batch_size * (self.workers if self.method == BIG_BATCH else 1)
+
+    @property
+    def steps(self) -> int:
+        return round((self.task.steps or 0) * self.stretch)
 
     @property
     def budget(self) -> int | None:
         """In examples."""
-        task = self.task
-        return task.steps and round(task.steps * self.stretch) * self.workers * task.batch_size
-
-    @property
-    def period(self) -> int:
-        """The examples between two snapshots."""
-        return self.task.rounds * TAU * self.workers * self.task.batch_size
+        return self.steps * self.workers * self.task.batch_size or None
 
 
 class Order(Struct, frozen=True):
     """What a runner is told."""
 
     trial: Trial
-    pause: float  # the seconds that a slow worker adds to a step, for each example
+    pause: float  # the seconds that a slow worker adds to a step
     run_dir: str
 
 
@@ -101,44 +93,32 @@ class Outcome(Struct, frozen=True):
     seconds: float
     examples: int
     scores: list[Score]  # in order, and timed from the first step
-    exchanging: float | None = None  # the share of our workers' time, waiting included
     link_bytes: int = 0  # between machines, both ways together
     switched_at: int | None = None
+    tau: int | None = None  # at the end
 
     @property
-    def speed(self) -> float:
-        return self.examples / self.seconds
+    def loss(self) -> float:
+        """The final one, on held-out data. It is infinite after a divergence."""
+        value = self.scores[-1].metrics["loss"] if self.scores else None
+        return math.inf if value is None or math.isnan(value) else value
 
     @property
-    def hit(self) -> Score | None:
-        """The first snapshot that is as good as the target."""
-        goal = self.trial.task.sign * self.trial.task.target
-        return next((score for score in self.scores if self._badness(score) <= goal), None)
-
-    @property
-    def seconds_to_target(self) -> float:
-        return self.hit.seconds if self.hit else math.inf
-
-    @property
-    def examples_to_target(self) -> float:
-        return self.hit.examples if self.hit else math.inf
-
-    @property
-    def final_badness(self) -> float:
-        return self._badness(self.scores[-1]) if self.scores else math.inf
+    def lockstep_steps(self) -> int:
+        return self.switched_at or self.trial.steps
 
     def __str__(self) -> str:
         trial = self.trial
         return (
-            f"{trial.method}{' with a slow worker' * trial.slow}, τ = {trial.tau}, "
-            f"η = {trial.eta:g}, seed {trial.seed}: {self.examples:,} examples in "
-            f"{self.seconds:.1f} s, to {self.final_badness * trial.task.sign:.4f}"
-            + (f", and at the target in {self.hit.seconds:.2f} s" if self.hit else "")
+            f"{trial.method} with {trial.workers} workers{', one slow' * trial.slow}, "
+            f"τ = {self.tau or trial.tau or 1}, η = {trial.eta:g}, seed {trial.seed}: "
+            f"{self.examples:,} examples in {self.seconds:.1f} s, to {self.loss:.4f}"
+            + (f", with the switch at step {self.switched_at}" if self.switched_at else "")
         )
 
-    def _badness(self, score: Score) -> float:
-        value = score.metrics[self.trial.task.metric]
-        return math.inf if value is None or math.isnan(value) else self.trial.task.sign * value
+
+def mean_loss(outcomes: Iterable[Outcome]) -> float:
+    return statistics.mean(outcome.loss for outcome in outcomes)
 
 
 class Record(dict[Trial, Outcome]):

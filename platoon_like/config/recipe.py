@@ -3,7 +3,6 @@
 import math
 
 ALPHA = 0.5
-WARMUP = 0.25
 
 
 def gain(workers: int, own_share: float, elsewhere: int = 0) -> float:

@@ -24,10 +24,13 @@ _SETTLED = ("run.devices", "user")
 _LIVE = (*STRENGTHS, "sync.tau", "sync.eta")
 
 
-def resolve(*layers: Iterable[Entry]) -> Config:
-    """The config that the layers describe. A later one, such as the flags, overrides."""
+def resolve(*layers: Iterable[Entry], earlier: Config | None = None) -> Config:
+    """The config that the layers describe. A later one, such as the flags, overrides.
+
+    A run that is resumed had the `earlier` one.
+    """
     chosen = _merge(*layers)
-    chosen = {key: Entry(key, value, key) for key, value in _defaults(chosen).items()} | chosen
+    chosen = {k: Entry(k, value, k) for k, value in _defaults(chosen, earlier).items()} | chosen
     chosen["run.devices"] = _devices(chosen.pop("run.workers", None), chosen)
     for key in ("validation.device", "sync.center"):
         if key in chosen and chosen[key].value not in ("auto", "host", None):
@@ -41,10 +44,14 @@ def resolve(*layers: Iterable[Entry]) -> Config:
     return config
 
 
-def with_defaults(config: Config, chosen: Collection[str], defaults: Mapping[str, Any]) -> Config:
+def with_defaults(
+    config: Config, chosen: Collection[str], defaults: Mapping[str, Any], earlier: Config | None
+) -> Config:
     """`config` as it would have been with other defaults. The user has `chosen` some keys."""
     kept = [e for e in entries.from_tables(as_tables(config)) if e.key in (*chosen, *_SETTLED)]
-    return resolve([entries.checked(key, value) for key, value in defaults.items()], kept)
+    return resolve(
+        [entries.checked(key, value) for key, value in defaults.items()], kept, earlier=earlier
+    )
 
 
 def change(sync: Sync, changes: Mapping[str, Any], workers: int, rate: float | None) -> Sync:
@@ -96,7 +103,7 @@ def load(text: str) -> Config:
     return msgspec.convert(tomllib.loads(text), Config)
 
 
-def _defaults(chosen: Mapping[str, Entry]) -> dict[str, Any]:
+def _defaults(chosen: Mapping[str, Entry], earlier: Config | None) -> dict[str, Any]:
     """Those that depend on what was chosen."""
     values = {key: entry.value for key, entry in chosen.items()}
     strength: dict[str, Any] = {"sync.beta": settings.DEFAULT_BETA}
@@ -104,7 +111,8 @@ def _defaults(chosen: Mapping[str, Entry]) -> dict[str, Any]:
     if values.get("sync.rule") == "auto":
         strength = {"sync.alpha": recipe.ALPHA}
         tau = 1 if values.get("run.deterministic") else "auto"
-        others = {"sync.tau": tau, "sync.warmup": recipe.WARMUP}
+        warmup = earlier.sync.warmup if earlier and earlier.sync.rule == "auto" else "auto"
+        others = {"sync.tau": tau, "sync.warmup": warmup}
     return others if chosen.keys() & STRENGTHS else others | strength
 
 

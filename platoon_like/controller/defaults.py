@@ -25,7 +25,8 @@ class ScriptDefaults(Part):
     def adopt(self, defaults: Mapping[str, Any], live: Sync) -> Sync | None:
         """Change the config in place. If that makes a difference, return the new live settings."""
         config, before = self._config, self._config.sync
-        if (new := resolve.with_defaults(config, self._keys.chosen, defaults)) == config:
+        earlier = self._origin.config if self._origin else None
+        if (new := resolve.with_defaults(config, self._keys.chosen, defaults, earlier)) == config:
             return None
         taken = [f"{k} = {v!r}" for k, v in defaults.items() if k not in self._keys.chosen]
         if self._center.location:

@@ -1,4 +1,4 @@
-"""`tau = "auto"`: the shortest period at which exchanges take a small share of the time."""
+"""`tau = "auto"`: the period that takes the least time to a loss."""
 
 import math
 import statistics
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from platoon_like.run.summary import WorkerSummary
 
-SHARE = 0.05
+EXAMPLES_COST = 0.011  # of a step of the period, for each other worker; see docs/comparison.md
 LONGEST = 1000
 EXCHANGES = 4  # that each worker makes between two choices
 MEMORY = 0.75  # the weight of the earlier measurements
@@ -30,7 +30,14 @@ class AutoTau:
             return None
         cost = self._combine(costs)
         self._cost = cost if self._cost is None else MEMORY * self._cost + (1 - MEMORY) * cost
-        return min(math.ceil(self._cost * (1 - SHARE) / SHARE), LONGEST)
+        return best_period(self._cost, len(now))
+
+
+def best_period(cost: float, workers: int) -> int:
+    """Where an exchange takes `cost` steps. A longer period saves time, and needs more examples."""
+    k = EXAMPLES_COST * max(workers - 1, 1)
+    near = min(int(math.sqrt(cost * max(1 - k, 0) / k)), LONGEST - 1)
+    return min(max(near, 1), near + 1, key=lambda tau: (1 + cost / tau) * (1 + k * (tau - 1)))
 
 
 def _cost(before: WorkerSummary, now: WorkerSummary) -> float | None:

@@ -10,7 +10,7 @@ import msgspec
 from platoon_like.config.warmup import Evidence, pooled
 from platoon_like.errors import Error
 
-NOTE_BYTES = 8192
+NOTE_BYTES = 12288
 
 
 class Note(msgspec.Struct, array_like=True):
@@ -25,6 +25,7 @@ class Note(msgspec.Struct, array_like=True):
     unused: bytes = b""  # a bit for each tensor that has no gradient
     optimizer: int | None = None  # whose gradients it gives, unless it gives all
     evidence: Evidence | None = None
+    squares: list[float] = []  # its own gradients' squared norms, if their agreement is due
 
     @property
     def gives(self) -> bool:
@@ -62,6 +63,11 @@ def pooled_evidence(notes: Iterable[Note]) -> Evidence | None:
     return pooled(each) if (each := [note.evidence for note in notes if note.evidence]) else None
 
 
+def summed_squares(notes: Sequence[Note]) -> list[float]:
+    """Empty unless all have measured."""
+    return [sum(each) for each in zip(*(note.squares for note in notes), strict=False)]
+
+
 def combine(notes: Sequence[Note]) -> Note:
     """One that has the effect of them all."""
     return msgspec.structs.replace(
@@ -74,4 +80,5 @@ def combine(notes: Sequence[Note]) -> Note:
         not_finite=next((note.not_finite for note in notes if note.not_finite), None),
         unused=as_bytes(unused_by_all(notes)),
         evidence=pooled_evidence(notes),
+        squares=summed_squares(notes),
     )

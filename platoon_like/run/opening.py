@@ -103,7 +103,8 @@ def _resuming(
     if file is None:
         file = list(entries.from_tables(as_tables(latest.config if latest else run.read_config())))
     seed = [entries.checked("run.seed", latest.config.run.seed)] if latest else []
-    config, log, offset = resolve(seed, file, flags), Log(run), disk.size(run.events)
+    config = resolve(seed, file, flags, earlier=latest.config if latest else None)
+    log, offset = Log(run), disk.size(run.events)
     with contextlib.ExitStack() as undo:
         _keep_records(run, config, undo)
         run.claim(config, machines)

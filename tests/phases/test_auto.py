@@ -33,7 +33,7 @@ def switches(sim):
 
 def test_auto_fills_in_only_what_the_user_has_left_unset():
     sync = resolved(sync__rule="auto").sync
-    assert (sync.alpha, sync.beta, sync.tau, sync.warmup) == (0.5, None, "auto", 0.25)
+    assert (sync.alpha, sync.beta, sync.tau, sync.warmup) == (0.5, None, "auto", "auto")
     config = resolved(sync__rule="auto", sync__beta=0.4, sync__tau=3, sync__warmup=0)
     sync = config.sync
     assert (sync.alpha, sync.beta, sync.tau, sync.warmup) == (None, 0.4, 3, 0)
@@ -103,7 +103,7 @@ def test_a_run_resumes_on_either_side_of_the_switch(sim, at):
 
 def test_a_share_of_no_budget_is_pointed_out(sim):
     sim.script, sim.added = rising, []
-    sim.start(2, sync__rule="auto")
+    sim.start(2, sync__rule="auto", sync__warmup=0.25)
     assert sim.until(lambda: sim.block.examples >= 100)
     assert "without one it never ends" in sim.log and sim.block.phase == Phase.LOCKSTEP
 
@@ -112,13 +112,16 @@ def worker_at(pid, steps, syncs, train, sync, wait=0.0):
     return WorkerSummary(0, pid, "cpu", steps, syncs, 0, train, sync, wait, 0, None, 0, {})
 
 
-@pytest.mark.parametrize(("cost", "tau"), [(0.01, 1), (0.05, 1), (0.06, 2), (0.9, 18), (1e6, 1000)])
-def test_tau_is_the_shortest_that_keeps_exchanges_under_a_twentieth(cost, tau):
-    chooser = AutoTau(in_rounds=False)
-    assert chooser.update([worker_at(1, 0, 0, 0, 0)]) is None
-    assert chooser.update([worker_at(1, 1, 1, 1, cost)]) is None
-    assert chooser.update([worker_at(1, 30, 10, 30, 10 * cost)]) == tau
-    assert tau == 1000 or cost / (tau + cost) <= 0.05 < cost / (tau - 1 + cost)
+@pytest.mark.parametrize("workers", [1, 2, 8, 200])
+@pytest.mark.parametrize("cost", [0.001, 0.05, 0.17, 0.9, 30, 1e6])
+def test_tau_takes_the_least_time_to_a_loss(cost, workers):
+    def after(steps, syncs):
+        return [worker_at(pid, steps, syncs, steps, syncs * cost) for pid in range(workers)]
+
+    chooser, taus = AutoTau(in_rounds=False), np.arange(1, 1001)
+    assert chooser.update(after(0, 0)) is None and chooser.update(after(1, 1)) is None
+    seconds = (1 + cost / taus) * (1 + 0.011 * max(workers - 1, 1) * (taus - 1))
+    assert chooser.update(after(30, 10)) == taus[seconds.argmin()]
 
 
 def test_waiting_for_a_slow_worker_does_not_lengthen_the_period_of_rounds():
@@ -142,9 +145,9 @@ def test_workers_and_status_follow_the_measured_tau(sim):
     sim.start(1, sync__tau="auto")
     assert sim.until(lambda: sim.block.examples >= 100)
     syncs = sim.block.all_syncs
-    assert sim.until(lambda: sim.block.examples >= 170)
+    assert sim.until(lambda: sim.block.examples >= 160)
     assert sim.block.all_syncs - syncs == 10  # a step takes 11 ms, with the simulation's own 1
-    assert "tau=7 (auto)" in display.status(sim.send(messages.Status()).value())
+    assert "tau=6 (auto)" in display.status(sim.send(messages.Status()).value())
 
 
 def rates_in_force(sim, make, **settings):
@@ -232,7 +235,7 @@ def test_machines_evidence_weighs_as_their_workers():
     assert warmup.pooled([evidence(), other]) == expected
 
 
-def fading(sim, make=torch.optim.Adam, seconds=(0, 0, 0, 0)):
+def fading(sim, make=torch.optim.Adam, seconds=(0, 0, 0, 0), sizes=(1, 1, 1, 1)):
     """Each gradient is unit noise, beside a signal whose square is 3 up to step 30 and then 0."""
 
     def script(worker, script):
@@ -241,7 +244,8 @@ def fading(sim, make=torch.optim.Adam, seconds=(0, 0, 0, 0)):
         for step in worker.iterations(60):
             script.pause("training")
             noise = torch.Generator().manual_seed(100 * step + worker.rank)
-            model[0].grad = math.sqrt(3) * (step < 30) + torch.randn(20_000, generator=noise)
+            own = sizes[worker.rank] * torch.randn(20_000, generator=noise)
+            model[0].grad = math.sqrt(3) * (step < 30) + own
             sim.now += seconds[worker.rank]
             optimizer.step()
             worker.step()
@@ -250,11 +254,13 @@ def fading(sim, make=torch.optim.Adam, seconds=(0, 0, 0, 0)):
     sim.script, sim.pytorch = script, True
 
 
-@pytest.mark.parametrize("resumed_at", [None, 33])
-def test_the_run_switches_at_the_step_that_the_closed_form_gives(sim, resumed_at):
+@pytest.mark.parametrize(
+    ("resumed_at", "sizes"), [(None, (1, 1, 1, 1)), (33, (1, 1, 1, 1)), (None, (2, 0, 0, 0))]
+)
+def test_the_run_switches_at_the_step_that_the_closed_form_gives(sim, resumed_at, sizes):
     """The agreement falls from 13/16 to 1/4, so a mean over ten steps is under 1/2 after six."""
-    fading(sim)
-    sim.start(4, sync__rule="auto", sync__warmup="auto", run__deterministic=True)
+    fading(sim, sizes=sizes)
+    sim.start(4, sync__rule="auto", run__deterministic=True)
     if resumed_at:
         assert sim.until(lambda: sim.block.examples >= 4 * resumed_at)
         sim.interrupt()
@@ -277,14 +283,14 @@ def test_the_run_switches_at_the_step_that_the_closed_form_gives(sim, resumed_at
 )
 def test_a_run_that_stays_in_lockstep_says_why(sim, make, settings, words):
     fading(sim, make, seconds=(0.001,) * 4)
-    sim.start(4, sync__rule="auto", sync__warmup="auto", **settings).end()
+    sim.start(4, sync__rule="auto", **settings).end()
     assert json.loads(sim.run.summary.read_text())["sync"]["switched_at"] is None
     assert words in sim.log.partition("the run has kept DDP's arithmetic, because")[2]
 
 
 def test_waiting_for_a_slow_worker_makes_leaving_worth_it(sim):
     fading(sim, seconds=(0.01, 0))
-    assert sim.start(2, sync__rule="auto", sync__warmup="auto").end().sync.switched_at
+    assert sim.start(2, sync__rule="auto").end().sync.switched_at
     assert "averaging and waiting take" in sim.log
 
 

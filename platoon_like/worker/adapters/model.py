@@ -79,9 +79,6 @@ class Survey:
         return [view.address for view in self.views]
 
 
-Norms = list[tuple[float, int]]  # each gradient's, with its number of elements
-
-
 class Gradients(NamedTuple):
     """They lie in memory as their weights do. Where the script has none, zeros stand in."""
 
@@ -90,7 +87,8 @@ class Gradients(NamedTuple):
     forget: Callable[[int], None]  # takes such bits, and leaves those with no gradient again
     set_aside: Callable[[], contextlib.AbstractContextManager[None]]  # out of the script's reach
     may_overflow: bool  # whether a loss scaler may be there to deal with that
-    norms: Callable[[], Norms] = list
+    # Of so many of the largest: each one's squared norm, and its number of elements.
+    squares: Callable[[int], list[tuple[float, int]]] = lambda _: []
 
 
 class Model(Protocol):

@@ -149,7 +149,6 @@ class Lockstep(Rounds):
         weight: int | None,
         optimizer: int | None = None,
     ) -> None:
-        norms = self._meter.before_the_mean(gradients)
         while True:
             note = self._note(gradients, examples, 1 if weight is None else weight)
             note.optimizer = optimizer
@@ -162,7 +161,7 @@ class Lockstep(Rounds):
                     gradients.forget(gradients.unused)
                 return
         self._stepping, self._latest, self._own = True, notes, note
-        self._meter.after_the_mean(gradients, norms, notes)
+        self._meter.after_the_mean(gradients, notes)
         self._round_due |= self._meter.may_leave
         self._settings.use_eta(notes[0].eta)  # a `set` may reach machines at different steps
         self._counted += note.examples
@@ -187,6 +186,7 @@ class Lockstep(Rounds):
             eta=self._settings.own_eta,
             skips=gradients is None,
             evidence=self._meter.evidence(),
+            squares=self._meter.own_squares(gradients),
         )
 
     def _wants_a_round(self) -> bool:

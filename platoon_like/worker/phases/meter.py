@@ -5,12 +5,13 @@ import time
 
 from platoon_like.config import warmup
 from platoon_like.config.warmup import Evidence
-from platoon_like.ipc.notes import Note, pooled_evidence
-from platoon_like.worker.adapters.model import Gradients, Model, Norms
+from platoon_like.ipc.notes import Note, pooled_evidence, summed_squares
+from platoon_like.worker.adapters.model import Gradients, Model
 from platoon_like.worker.connection import Connection
 from platoon_like.worker.data.steps import Steps
 
 AGREEMENT_STEPS = 10  # that it is a mean over
+TENSORS = 256  # the largest, since a note has no room for all
 EVERY_STEP_UNTIL = 200  # and after that ever more rarely
 FEWEST_TIMED, TIMING_MEMORY = 15, 200  # steps
 
@@ -41,24 +42,22 @@ class Meter:
         cost = self._spent / self._passed if self._timed >= FEWEST_TIMED and self._passed else None
         return Evidence(1, self._steps.current, agreement, cost, self._obstacle)
 
-    def before_the_mean(self, gradients: Gradients | None) -> Norms | None:
-        """Its own gradients' norms, if the agreement is due. Noise that dominates will go on to."""
+    def own_squares(self, gradients: Gradients | None) -> list[float]:
+        """For its note, if the agreement is due. Noise that dominates will go on to."""
         if not (self._measures and gradients) or (self.pooled and self.pooled.noise_dominates):
-            return None
-        due = (step := self._steps.current) % (1 + step // EVERY_STEP_UNTIL) == 0
-        return gradients.norms() if due else None
+            return []
+        step = self.pooled.step + 1 if self.pooled else self._steps.current  # alike in all
+        due = step % (1 + step // EVERY_STEP_UNTIL) == 0
+        return [square for square, _ in gradients.squares(TENSORS)] if due else []
 
-    def after_the_mean(
-        self, gradients: Gradients | None, own: Norms | None, notes: list[Note]
-    ) -> None:
-        """A worker's own norm stands for the workers' mean, which pooling then makes up for."""
-        self.pooled = pooled_evidence(notes)
-        if not (own and gradients and self._optimizers):
+    def after_the_mean(self, gradients: Gradients | None, notes: list[Note]) -> None:
+        self.pooled = pooled = pooled_evidence(notes)
+        if not (pooled and gradients and self._optimizers and (sums := summed_squares(notes))):
             return
         if any(not note.gives or note.not_finite for note in notes):
             return
-        pairs = zip(own, gradients.norms(), strict=True)
-        if used := [(min(mean / alone, 1) ** 2, n) for (alone, n), (mean, _) in pairs if alone]:
+        tensors = zip(gradients.squares(TENSORS), sums, strict=True)
+        if used := [(mean * pooled.workers / own, size) for (mean, size), own in tensors if own]:
             recent = [*self._optimizers.agreements, statistics.fmean(*zip(*used, strict=True))]
             self._optimizers.agreements = recent[-AGREEMENT_STEPS:]
 

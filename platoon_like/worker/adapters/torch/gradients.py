@@ -1,6 +1,7 @@
 """A module's gradients, made ready for a pass."""
 
 import contextlib
+import heapq
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -37,12 +38,13 @@ def gather(trained: Sequence[Trained], tensors: int) -> Gradients:
     def aside() -> contextlib.AbstractContextManager[None]:
         return without_gradients(parameter for *_, parameter in trained)
 
-    def norms() -> list[tuple[float, int]]:
-        found = [p.new_zeros(1) if p.grad is None else p.grad for *_, p in trained]
-        values = torch.stack(torch._foreach_norm(found)).tolist() if found else []
-        return list(zip(values, map(torch.numel, found), strict=True))
+    def squares(count: int) -> list[tuple[float, int]]:
+        largest = heapq.nlargest(count, (p for *_, p in trained), torch.numel)
+        found = [p.new_zeros(1) if p.grad is None else p.grad for p in largest]
+        norms = torch.stack(torch._foreach_norm(found)).tolist() if found else []
+        return [(norm**2, p.numel()) for norm, p in zip(norms, largest, strict=True)]
 
-    return Gradients(addresses, unused, forget, aside, True, norms)
+    return Gradients(addresses, unused, forget, aside, True, squares)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,38 @@
+"""DDP at its best on a task, and what a loss above DDP's costs in examples."""
+
+import math
+from typing import NamedTuple
+
+from crews import Crews
+from msgspec.structs import replace
+from trials import BIG_BATCH, Task, Trial
+
+LONGER = 1.25
+
+
+class Baseline(NamedTuple):
+    """From the tuning seed."""
+
+    trial: Trial
+    loss: float
+    slope: float  # how far the loss falls when the logarithm of the budget grows by 1
+
+    def stretch(self, excess: float) -> float:
+        """The examples, over DDP's, that a method needs if it ends that much above DDP.
+
+        A schedule spans its budget, so a run cannot just be stopped when it reaches a loss.
+        """
+        return math.exp(excess / self.slope)
+
+
+def tuned_ddp(crews: Crews, task: Task, workers: int) -> Baseline:
+    """Rates are tried a factor of √2 apart, until the best has a worse one on each side."""
+
+    def at(place: int) -> Trial:
+        return Trial(task, BIG_BATCH, workers, float(f"{task.eta * 2 ** (place / 2):.2g}"))
+
+    place = 0
+    while step := min((0, -1, 1), key=lambda step: crews.run(at(place + step)).loss):
+        place += step
+    best, longer = crews.run(at(place)), crews.run(replace(at(place), stretch=LONGER))
+    return Baseline(best.trial, best.loss, (best.loss - longer.loss) / math.log(LONGER))
