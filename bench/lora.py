@@ -1,9 +1,9 @@
 """workers/finetune.py with two CPU workers, beside the same script under torchrun.
 
-The learning rate is the best of RATES under torchrun. The two then take turns, seed by seed.
+The learning rate is the argument, or else the best of RATES under torchrun on a seed of its own.
+The two then take turns, seed by seed.
 """
 
-import functools
 import json
 import os
 import statistics
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 SCRIPT = Path(__file__).parent.parent / "workers/finetune.py"
-RATES, SEEDS = (0.01, 0.02, 0.04), (1, 2, 3)
+RATES, TUNING_SEED, SEEDS = (0.01, 0.02, 0.04), 1, (2, 3, 4)
 TORCHRUN = "-m torch.distributed.run --standalone --nproc-per-node 2 {script} --ddp_backend gloo "
 LAUNCHERS = {
     "torchrun": TORCHRUN + "--ddp_find_unused_parameters false",
@@ -29,7 +29,6 @@ class Result(NamedTuple):
     loss: float
 
 
-@functools.cache
 def train(launcher: str, rate: float, seed: int) -> Result:
     lines = SCRIPT.read_text().splitlines(keepends=True)
     kept = (line for line in lines if launcher != "torchrun" or "platoon_like" not in line)
@@ -53,7 +52,8 @@ def train(launcher: str, rate: float, seed: int) -> Result:
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // 2, 1))
-    rate = min(RATES, key=lambda rate: train("torchrun", rate, SEEDS[0]).loss)
+    given = [float(argument) for argument in sys.argv[1:]]
+    rate = given[0] if given else min(RATES, key=lambda r: train("torchrun", r, TUNING_SEED).loss)
     turns = [{launcher: train(launcher, rate, seed) for launcher in LAUNCHERS} for seed in SEEDS]
     print(f"At a rate of {rate}\n\n| | Whole command, s | Training, s | Final loss |")
     print("|---|--:|--:|--:|")

@@ -1,6 +1,7 @@
 """Kills of workers, kills of the whole run, and memory over a long one: python bench/soak.py
 
 Each comes under the default rule, and under `auto` with kills on both sides of its switch.
+Some more come around a switch that the run chooses.
 It ends within 20 minutes, and fails if a run hangs, fails or leaves anything behind.
 """
 
@@ -25,18 +26,19 @@ from platoon_like.run.directory import RunDir
 from platoon_like.system.process import Process
 
 WORKER_KILLS, RUN_KILLS, STEPS = 200, 50, 1_000_000
+KILLS_A_SIDE = 8  # of a switch that the run chooses, at least; every fourth is of the whole run
 KILLS_WARMUP = 50_000  # examples, which some half of the kills come within
 HANG_SECONDS = 30
 DEADLINE = time.monotonic() + 20 * 60
 
 
 class Run:
-    def __init__(self, folder: Path, **settings: Any) -> None:
+    def __init__(self, folder: Path, script: str = "soak_worker.py", **settings: Any) -> None:
         user = {"data": str(folder.parent / "digits.npz"), "ballast": 2_000_000, "pause": 0.002}
         settings = {f"user__{key}": value for key, value in user.items()} | settings
         flags = [f"--set={k.replace('__', '.')}={json.dumps(v)}" for k, v in settings.items()]
-        script = Path(__file__).with_name("soak_worker.py")
-        command = ["-Pm", "platoon_like", "run", str(script), f"--run-dir={folder}", "--resume"]
+        path = Path(__file__).with_name(script)
+        command = ["-Pm", "platoon_like", "run", str(path), f"--run-dir={folder}", "--resume"]
         self.dir, self.client = RunDir(folder), Client(folder)
         self.launcher = subprocess.Popen(
             [sys.executable, *command, *flags], stderr=subprocess.DEVNULL
@@ -49,6 +51,12 @@ class Run:
         workers: list[dict[str, Any]] = self.client.status()["workers"]
         self.processes.update(Process.of(worker["pid"]) for worker in workers)
         return workers
+
+    def kill(self) -> None:
+        self.workers()
+        for process in self.processes:
+            process.kill()
+        until(lambda: not any(map(Process.alive, self.processes)))
 
     def finish(self) -> dict[str, Any]:
         status = self.launcher.wait(max(DEADLINE - time.monotonic(), 0))
@@ -142,10 +150,7 @@ def kill_a_run(folder: Path, settings: dict[str, Any], at_least: int) -> tuple[i
         until(lambda: run.client.status()["examples"] > resumed)
         saved = run.client.save()["examples"]
         time.sleep(random.uniform(0, 0.3))
-        run.workers()
-        for process in run.processes:
-            process.kill()
-        until(lambda: not any(map(Process.alive, run.processes)))
+        run.kill()
     return saved, (folder / "checkpoints" / "partial").exists(), run.address.token
 
 
@@ -166,6 +171,29 @@ def kill_runs(folder: Path, rule: str) -> None:
         f"{rule}: {RUN_KILLS} whole runs killed, {saving} during a save{sides(rule, warming_up)}; "
         "each resumed. "
         f"Segments left: {len(left)}. Final accuracy: {accuracy:.2%}"
+    )
+
+
+def kill_around_a_chosen_switch(folder: Path) -> None:
+    settings: dict[str, Any] = {"script": "soak_torch_worker.py", "sync__rule": "auto"}
+    settings |= {"run__workers": 3, "run__max_restarts": 1000, "checkpoint__every_seconds": 0.2}
+    warming_up: list[bool] = []
+    while warming_up.count(False) < KILLS_A_SIDE:
+        with running(folder / "chosen", **settings) as run:
+            block = Block.attach(run.address.block)
+            for number in range(3):
+                kill_a_worker(run, block, bool(number % 2))
+                warming_up.append(block.phase == Phase.LOCKSTEP)
+            run.kill()
+            warming_up.append(block.phase == Phase.LOCKSTEP)
+    with running(folder / "chosen", **settings, stop__examples=block.examples + 2000) as run:
+        summary = run.finish()
+    before, loss = sum(warming_up), summary["last"]["metrics"]["loss"]
+    if before < KILLS_A_SIDE or not summary["sync"]["switched_at"] or loss > 0.05:
+        sys.exit(f"{before} kills came before the switch, and the run ended as {summary}")
+    print(
+        f"auto: {len(warming_up)} kills, {before} before the switch that the run chose at step "
+        f"{summary['sync']['switched_at']:,}; no hang. The loss fell from 64 to {loss:.4f}"
     )
 
 
@@ -195,6 +223,8 @@ def resident_megabytes(pid: int) -> float:
 
 def main() -> None:
     images, labels = load_digits(return_X_y=True)
+    with tempfile.TemporaryDirectory() as name:
+        kill_around_a_chosen_switch(Path(name))
     for rule in ("auto", "easgd"):
         with tempfile.TemporaryDirectory() as name:
             np.savez(Path(name, "digits.npz"), images / 8 - 1, labels)

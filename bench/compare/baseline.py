@@ -7,7 +7,7 @@ from crews import Crews
 from msgspec.structs import replace
 from trials import BIG_BATCH, Task, Trial
 
-LONGER = 1.25
+SHORTER, LONGER = 0.7, 1.4  # budgets far enough apart to outweigh a run's own noise
 
 
 class Baseline(NamedTuple):
@@ -34,5 +34,6 @@ def tuned_ddp(crews: Crews, task: Task, workers: int) -> Baseline:
     place = 0
     while step := min((0, -1, 1), key=lambda step: crews.run(at(place + step)).loss):
         place += step
-    best, longer = crews.run(at(place)), crews.run(replace(at(place), stretch=LONGER))
-    return Baseline(best.trial, best.loss, (best.loss - longer.loss) / math.log(LONGER))
+    shorter, longer = (crews.run(replace(at(place), stretch=s)).loss for s in (SHORTER, LONGER))
+    slope = (shorter - longer) / math.log(LONGER / SHORTER)
+    return Baseline(at(place), crews.run(at(place)).loss, slope)

@@ -10,7 +10,7 @@ from tables import spread, table
 from trials import APART, BF16_DDP, DDP, GPT, POST_LOCAL, SEEDS, Outcome, Task, Trial, mean_loss
 
 TASKS = {
-    "GPT": GPT,
+    "GPT": replace(GPT, eta=0.002),
     "larger GPT": replace(GPT, user=(("width", 256), ("layers", 4)), steps=160, eta=0.001),
     "translation": Task(
         "translate.py",

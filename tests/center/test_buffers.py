@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from simulation import under
 from torch import nn
 
 RULES = ["easgd", "asgd", "easgd-sync", "local-sgd", "diloco", "allreduce", "auto"]
@@ -49,7 +50,8 @@ def test_masks_that_workers_prune_at_different_times_stay_0_or_1(sim, rule, dtyp
     validate = lambda _: {"loss": 0}  # noqa: E731
     build = lambda: with_buffers(mask=torch.ones(1, 6, dtype=dtype))  # noqa: E731
     models = train(sim, build, prune, validate=validate)
-    assert sim.start(3, sync__rule=rule, validation__every=4).end().state == "finished", sim.log
+    sim.start(3, **under(rule), validation__every=4)
+    assert sim.end().state == "finished", sim.log
     masks = [load_file(sim.run.center)["mask"], *(model.mask for model in models.values())]
     assert [mask.tolist() for mask in masks] == [[[0, 0, 0, 0, 1, 1]]] * 4
     assert "as in a queue" not in sim.log
@@ -101,7 +103,7 @@ def test_local_tensors_stay_each_workers_own_through_validations_and_a_resume(si
     local = ["student.queue", "student.at", "teacher"]
     models = train(sim, with_a_teacher, enqueue_and_teach, 16, local=local, validate=validate)
     for steps in (9, 16):
-        summary = sim.start(2, sync__rule=rule, validation__every=5, stop__steps=steps).end()
+        summary = sim.start(2, **under(rule), validation__every=5, stop__steps=steps).end()
     for rank, worker in enumerate(summary.workers):
         assert (models[rank].student.queue == rank + 2).all()
         assert models[rank].student.at == worker.steps * (2 * rank + 1)

@@ -180,7 +180,7 @@ def test_auto_trains_under_a_loss_scaler_through_a_death_on_each_side_of_the_swi
                         time.sleep(0.2)  # or the run would be over before it is back
         worker.finish()
     """
-    gpu_lab.run(script, "--devices=cuda:0,cuda:0", "--rule=auto", n=None)
+    gpu_lab.run(script, "--devices=cuda:0,cuda:0", "--rule=auto", n=None, sync__warmup=0.25)
     assert [worker["restarts"] for worker in gpu_lab.summary["workers"]] == [0, 2]
     assert gpu_lab.summary["best"]["metrics"]["loss"] < 1e-3
 

@@ -109,7 +109,7 @@ class Noisy(data.IterableDataset):
         return (number + torch.rand(()).item() for number in np.random.permutation(SIZE))
 
 
-@pytest.mark.parametrize("settings", [{}, {"sync__rule": "auto"}, {"run__deterministic": True}])
+@pytest.mark.parametrize("settings", [{}, {"sync__warmup": 0.25}, {"run__deterministic": True}])
 def test_a_stream_is_dealt_once_across_a_resume_and_no_draw_repeats(sim, settings):
     resumed_run(sim, seen := load(sim, lambda worker: worker.loader(Noisy(), 2)), **settings)
     first, second = examples(seen, 0), examples(seen, 1)
@@ -238,10 +238,10 @@ def test_no_two_loader_processes_draw_the_same_numbers(lab, mode):
     assert len({*lab.value("draws-0"), *lab.value("draws-1")}) == 2 * 8 * 3
 
 
-@pytest.mark.parametrize("rule", ["easgd", "auto"])
-def test_a_stream_whose_worker_is_gone_is_not_finished_until_a_resume_reads_its_share(sim, rule):
+@pytest.mark.parametrize("warmup", [0, 0.25])
+def test_a_stream_whose_worker_is_gone_is_not_finished_until_a_resume_reads_its_share(sim, warmup):
     seen = load(sim, lambda worker: worker.loader(Noisy(), 2), epochs=3)
-    sim.start(2, sync__rule=rule, run__max_restarts=0).until(lambda: len(seen) > 14)
+    sim.start(2, sync__warmup=warmup, run__max_restarts=0).until(lambda: len(seen) > 14)
     sim.kill(sim.bring(sim.scripts[1], "training"))
     assert sim.end().state == "failed" and "share of the data; --resume" in sim.summary.reason
     assert sim.start(2).end().state == "finished"

@@ -63,7 +63,7 @@ class Run(RuleBasedStateMachine):
         self.settings = {"sync__rule": kind, "run__deterministic": deterministic}
         self.settings |= {"run__max_restarts": restarts, "by_hand": by_hand}
         self.settings |= {"validation__device": validator} if validator else {}
-        self.settings |= {"sync__warmup": warmup} if warmup else {}
+        self.settings |= {"sync__warmup": warmup or 0.25} if warmup or kind == "auto" else {}
         self.resume_with(workers)
         self.all_work(head_start)
 
@@ -158,7 +158,7 @@ class Run(RuleBasedStateMachine):
     @property
     def averaged_a_death(self):
         """Then others may take a worker's step for it, or all their steps may be taken again."""
-        averages = self.kind in ("auto", "allreduce") or "sync__warmup" in self.settings
+        averages = self.kind == "allreduce" or "sync__warmup" in self.settings
         return averages and self.sim.deaths
 
     def all_the_work_is_done(self):

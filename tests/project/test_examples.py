@@ -80,7 +80,8 @@ def test_translate_drops_the_quotes_that_a_spreadsheet_has_added(lab, lines, cou
 @pytest.mark.slow
 def test_the_gpt_learns_a_text_that_repeats_on_both_sides_of_the_switch(lab):
     (lab.folder / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 4000)
-    process = example(lab, "gpt", "--set=user.data=text.txt", "--set=stop.examples=1600").ends()
+    flags = "--set=user.data=text.txt", "--set=stop.examples=3200", "--set=sync.worth=0"
+    process = example(lab, "gpt", *flags).ends()
     assert lab.summary["best"]["metrics"]["loss"] < 0.2
-    assert [event["examples"] for event in lab.events("warmed-up")] == [400]
-    assert "auto: allreduce for 25% of the run" in process.err
+    assert 20 <= lab.summary["sync"]["switched_at"] < 190
+    assert "because noise dominates the gradients" in process.err

@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from simulation import under
 from torch.optim import lr_scheduler as lrs
 
 STEPS = 24
@@ -91,13 +92,13 @@ def test_in_rounds_every_worker_meets_every_number_once(sim, settings):
 @pytest.mark.parametrize("kind", ["cosine", "chained"])
 def test_a_restart_and_a_resume_with_more_workers_keep_the_schedule(sim, rule, kind):
     seen = scheduled(sim, kind)
-    sim.start(2, sync__rule=rule).until(lambda: seen and seen[-1][1] >= 3)
+    sim.start(2, **under(rule)).until(lambda: seen and seen[-1][1] >= 3)
     sim.kill(sim.bring(sim.scripts[0], "training"))
     sim.until(lambda: seen[-1][1] >= 12)
     sim.interrupt()
     sim.end()
     before = len(seen)
-    sim.start(3, sync__rule=rule).until(lambda: seen[-1][1] >= 18)
+    sim.start(3, **under(rule)).until(lambda: seen[-1][1] >= 18)
     assert seen[before][1] - seen[before - 1][1] in (0, 1)
     sim.kill(sim.bring(sim.scripts[0], "training"))
     assert sim.end().state == "finished", sim.log
@@ -144,7 +145,7 @@ def test_a_second_loop_that_has_nothing_left_says_so(sim):
 @pytest.mark.parametrize("rule", ["easgd", "local-sgd", "auto"])
 def test_stop_steps_is_the_same_budget_for_any_loop(sim, rule):
     seen = scheduled(sim, "cosine", loop=lambda worker: iter(lambda: worker.running, False))
-    summary = sim.start(2, sync__rule=rule, sync__tau=5, stop__steps=STEPS).end()
+    summary = sim.start(2, **under(rule), sync__tau=5, stop__steps=STEPS).end()
     assert (summary.state, summary.reason, summary.progress) == ("finished", "steps", 1)
     assert len(seen) in (2 * STEPS, 2 * STEPS + 1)
 

@@ -377,3 +377,8 @@ class Simulation:
             (disk, "flush"),
         ):
             patch.setattr(owner, name, lambda *_, **__: None)
+
+
+def under(rule):
+    """Its settings. A run this short would not leave lockstep by itself."""
+    return {"sync__rule": rule} | ({"sync__warmup": 0.25} if rule == "auto" else {})

@@ -129,7 +129,7 @@ def test_the_center_is_evaluated_saved_and_reported_once(lab):
         torch.testing.assert_close([best, center], [at_20, at_48], rtol=0, atol=0)
         assert abs(sum(t.sum().item() for t in at_30) - wait("own")) > 1e-4
     """
-    process = lab.run((SETUP, REPORTING, script), "--tau=3")
+    process = lab.run((SETUP, REPORTING, script), "--tau=3", sync__warmup=0.25)
     assert [note[:2] for note in notes(lab, "evaluations")] == [
         [0, n] for n in (10, 20, 30, 40, 48)
     ]
@@ -187,7 +187,7 @@ def test_an_interrupted_run_is_resumed_and_a_finished_one_trains_no_more(lab, wo
         history = trainer.state.log_history
         mark(f"history-{worker.rank}", [e["step"] for e in history if "eval_loss" in e])
     """
-    process = lab.launch((SETUP, REPORTING, script))
+    process = lab.launch((SETUP, REPORTING, script), sync__warmup=0.25)
     lab.value("waiting-0")
     process.terminate()
     process.ends(143)
@@ -210,7 +210,7 @@ def test_the_last_evaluation_is_repeated_if_its_worker_is_killed(lab):
 
         train(num_train_epochs=4)
     """
-    lab.run((SETUP, REPORTING, script))
+    lab.run((SETUP, REPORTING, script), sync__warmup=0.25)
     assert notes(lab, "evaluations")[-1][:2] == [0, 32]
     assert (lab.folder / "out/checkpoint-32").exists()
 

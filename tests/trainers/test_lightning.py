@@ -114,7 +114,7 @@ def test_the_center_is_validated_saved_and_reported_once(lab):
         torch.testing.assert_close(dict(last), center, rtol=0, atol=0)
         assert Path(saving.dirpath, "epoch=4-step=40.ckpt").exists()
     """
-    lab.run((SETUP, REPORTING, script))
+    lab.run((SETUP, REPORTING, script), sync__warmup=0.25)
     assert notes(lab, "validations")[:5] == [[0, epoch] for epoch in range(5)]
     assert len(lab.events("validation")) == 5
     assert "epoch=1-" in lab.value("best-0") and not (lab.folder / "best-1.json").exists()
@@ -156,7 +156,7 @@ def test_an_interrupted_run_is_resumed_and_a_finished_one_trains_no_more(lab):
 
         fit(max_epochs=6)
     """
-    process = lab.launch((SETUP, REPORTING, script))
+    process = lab.launch((SETUP, REPORTING, script), sync__warmup=0.25)
     lab.value("waiting-0")
     process.terminate()
     process.ends(143)
@@ -332,7 +332,7 @@ def test_a_successor_validates_all_of_a_set_that_the_script_splits_and_sees_its_
         trainer.fit(model, DataLoader(data, 3))
         mark("saved", [worker.rank, Path(saving.best_model_path).name])
     """
-    lab.run((SETUP, script), run__max_restarts=0)
+    lab.run((SETUP, script), run__max_restarts=0, sync__warmup=0.25)
     assert {event["metrics"]["val_loss"] for event in lab.events("validation")} == {49.5}
     assert lab.value("saved") == [1, "epoch=5-step=48.ckpt"]
 

@@ -1,0 +1,27 @@
+"""A script for soak.py whose run chooses its switch, which comes when it is close to its goal.
+
+Adam moves each weight by about its rate, so the gradients agree for some 1,500 steps.
+"""
+
+import time
+
+import torch
+
+import platoon_like
+
+GOAL, RATE = 8.0, 0.005
+
+worker = platoon_like.Worker()
+# The ballast makes a pass long enough to die in, and a checkpoint long enough to cut short.
+model = torch.nn.ParameterDict({"w": torch.zeros(1000), "ballast": torch.zeros(500_000)})
+optimizer = torch.optim.Adam(model.parameters(), RATE, (0.9, 0.95))
+worker.attach(model, optimizer, validate=lambda m: {"loss": (m["w"] - GOAL).square().mean()})
+
+while worker.running:
+    loss = (model["w"] - torch.normal(GOAL, 1.0, (1000,))).square().sum()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    worker.step(2)
+    time.sleep(0.002)
+worker.finish()
