@@ -1,6 +1,7 @@
 """DDP at its best on a task, and what a loss above DDP's costs in examples."""
 
 import math
+import sys
 from typing import NamedTuple
 
 from crews import Crews
@@ -36,4 +37,6 @@ def tuned_ddp(crews: Crews, task: Task, workers: int) -> Baseline:
         place += step
     shorter, longer = (crews.run(replace(at(place), stretch=s)).loss for s in (SHORTER, LONGER))
     slope = (shorter - longer) / math.log(LONGER / SHORTER)
+    if not 0 < slope < math.inf:
+        sys.exit(f"DDP's loss does not fall with its budget: {shorter:.3f}, then {longer:.3f}")
     return Baseline(at(place), crews.run(at(place)).loss, slope)

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,10 +56,10 @@ class Crew(contextlib.ExitStack):
     def run(self, trial: Trial, pause: float) -> Outcome:
         if trial.method not in OURS:
             return outcome_of(trial, self._ask(Order(trial, pause, "")))
-        with _controller(trial, self._devices) as run:
-            shares = self._ask(Order(trial, pause, str(run)))
-            while not (summary := run.read_summary()).ended:
-                time.sleep(0.01)
+        with tempfile.TemporaryDirectory() as folder:
+            with _controller(run := RunDir(f"{folder}/run"), trial, self._devices):
+                shares = self._ask(Order(trial, pause, str(run)))
+            summary = run.read_summary()
         if summary.state != "finished" and "NaN" not in (summary.reason or ""):
             sys.exit(f"{trial} failed: {summary.reason}")
         switched_at, tau = summary.sync.switched_at or None, summary.sync.tau
@@ -125,17 +124,15 @@ def flags_for(trial: Trial) -> list[str]:
 
 
 @contextlib.contextmanager
-def _controller(trial: Trial, devices: list[str]) -> Iterator[RunDir]:
-    with tempfile.TemporaryDirectory() as folder:
-        run = RunDir(f"{folder}/run")
-        command = [sys.executable, "-Pm", "platoon_like", "controller", f"--run-dir={run}"]
-        command += [f"--devices={','.join(devices)}", *flags_for(trial)]
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as controller:
-            try:
-                yield run
-            except BaseException:
-                controller.terminate()
-                raise
+def _controller(run: RunDir, trial: Trial, devices: list[str]) -> Iterator[None]:
+    command = [sys.executable, "-Pm", "platoon_like", "controller", f"--run-dir={run}"]
+    command += [f"--devices={','.join(devices)}", *flags_for(trial)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as controller:
+        try:
+            yield
+        except BaseException:
+            controller.terminate()
+            raise
 
 
 def outcome_of(trial: Trial, shares: list[Share]) -> Outcome:

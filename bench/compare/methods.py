@@ -22,6 +22,8 @@ from torch.nn.parallel import DistributedDataParallel
 from trials import APART, BF16_DDP, BIG_BATCH, OURS, POST_LOCAL, Order, Score, Share
 
 import platoon_like
+from platoon_like.config import recipe
+from platoon_like.worker.adapters.torch import scaling
 
 
 class Loop:
@@ -82,7 +84,7 @@ class Loop:
             dist.barrier()
         with self._clock():
             for step, indices in enumerate(batches, 1):
-                gain = trial.gain if step > trial.local_from else 1.0
+                gain = self._gain(step) if trial.with_gain and step > trial.local_from else 1.0
                 self._step(indices, (step - 1) / len(batches), gain)
                 if averager:
                     averager.average_parameters(learner.parameters())
@@ -92,6 +94,12 @@ class Loop:
             average_parameters(learner.parameters(), averager.process_group)
         if self._rank == 0:
             self._snapshot(len(batches) * examples_a_step)
+
+    def _gain(self, step: int) -> float:
+        """Without the part that makes up for a center, which post-local SGD does not have."""
+        workers, group = self._trial.workers, self._optimizers[0].param_groups[0]
+        share = scaling.own_share(group, step - self._trial.local_from, step)
+        return recipe.gain(workers, share) / recipe.gain(workers, 0)
 
     def _under_ddp(self) -> DistributedDataParallel:
         trial = self._trial
@@ -118,7 +126,10 @@ class Loop:
             time.sleep(self._pause)
         rate = self._trial.eta * self._learner.schedule(progress) * gain
         for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = rate
+            optimizer.param_groups[0] |= {
+                "lr": rate,
+                "weight_decay": optimizer.defaults["weight_decay"] / gain,
+            }
             optimizer.zero_grad()
         self._forward(indices).backward()  # type: ignore[no-untyped-call]
         self._average()

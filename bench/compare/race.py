@@ -1,6 +1,5 @@
 """The time to DDP's final loss, beside PyTorch's own ways."""
 
-import math
 import statistics
 
 from baseline import Baseline, tuned_ddp
@@ -11,10 +10,10 @@ from trials import APART, BF16_DDP, DDP, GPT, POST_LOCAL, SEEDS, Outcome, Task, 
 
 TASKS = {
     "GPT": replace(GPT, eta=0.002),
-    "larger GPT": replace(GPT, user=(("width", 256), ("layers", 4)), steps=160, eta=0.001),
+    "larger GPT": replace(GPT, user=(("width", 256), ("layers", 4)), steps=150, eta=0.001),
     "translation": Task(
         "translate.py",
-        *(1, 250, 0.016),
+        *(1, 200, 0.016),
         (("width", 48), ("vocabulary", 1000), ("longest", 80), ("dropout", 0.1)),
     ),
 }
@@ -33,12 +32,12 @@ def race(crews: Crews, name: str, workers: int) -> str:
     exact = [replace(ddp, method=method) for method in (DDP, BF16_DDP, "allreduce")]
     fitted, apart = _fitted(crews, baseline, post_local), replace(ddp, method=APART)
     results = _in_turns(crews, [*exact, fitted, _fitted(crews, baseline, auto), apart])
-    report = _table(results)
+    report = _table(baseline, results)
     if name in WITH_A_SLOW_WORKER:
         pause = statistics.median(outcome.seconds for outcome in results[apart]) / apart.steps
         slow = [replace(trial, slow=True) for trial in (ddp, fitted, auto)]
         slow[-1] = _fitted(crews, baseline, slow[-1], pause)
-        report += f"\nOne worker at half speed\n\n{_table(_in_turns(crews, slow, pause))}"
+        report += f"\nOne worker at half speed\n\n{_table(baseline, _in_turns(crews, slow, pause))}"
     return report
 
 
@@ -48,14 +47,14 @@ def _warmup_steps(crews: Crews, auto: Trial) -> int:
 
 
 def _tuned_post_local(crews: Crews, baseline: Baseline, warmup_steps: int) -> Trial:
-    """With or without the root that `auto` gives its rate, and then at its best period."""
+    """With or without `auto`'s gain, and then at its best period."""
 
     def seconds_needed(trial: Trial) -> float:
         outcome = crews.run(trial)
         return outcome.seconds * baseline.stretch(outcome.loss - baseline.loss)
 
     first = replace(baseline.trial, method=POST_LOCAL, local_from=warmup_steps, tau=4)
-    best = min(first, replace(first, gain=math.sqrt(first.workers)), key=seconds_needed)
+    best = min(first, replace(first, with_gain=True), key=seconds_needed)
     while True:
         tau = best.tau or 1
         near = [replace(best, tau=t) for t in (tau // 2, 2 * tau) if 1 <= t <= LONGEST_PERIOD]
@@ -79,11 +78,18 @@ def _in_turns(crews: Crews, trials: list[Trial], pause: float = 0.0) -> Results:
     return results
 
 
-def _table(results: Results) -> str:
-    """DDP comes first."""
+def _table(baseline: Baseline, results: Results) -> str:
+    """DDP comes first. A fitted budget that falls short of its loss is made up for in the ratio."""
     rows, ddp = [], next(iter(results.values()))
     for trial, outcomes in results.items():
-        tuned = f", τ = {trial.tau}, gain {trial.gain:.2g}" if trial.method == POST_LOCAL else ""
+        tuned = (
+            f", τ = {trial.tau}" * (trial.method == POST_LOCAL)
+            + ", with our gain" * trial.with_gain
+        )
+        short = max(mean_loss(outcomes) - mean_loss(ddp), 0) * (
+            trial.method in (POST_LOCAL, "auto")
+        )
+        ratios = (a.seconds / b.seconds for a, b in zip(outcomes, ddp, strict=True))
         shares = (outcome.lockstep_steps / trial.steps for outcome in outcomes)
         rows.append(
             [
@@ -91,7 +97,7 @@ def _table(results: Results) -> str:
                 f"{trial.stretch:.2f}",
                 "" if trial.method == APART else f"{mean_loss(outcomes):.3f}",
                 spread((outcome.seconds for outcome in outcomes), ".1f"),
-                spread((a.seconds / b.seconds for a, b in zip(outcomes, ddp, strict=True)), ".2f"),
+                spread((ratio * baseline.stretch(short) for ratio in ratios), ".2f"),
                 spread(shares, ".0%") if trial.method == "auto" else "",
             ]
         )

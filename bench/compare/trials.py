@@ -47,7 +47,7 @@ class Trial(Struct, frozen=True):
     tau: int | None = None
     settings: tuple[tuple[str, Any], ...] = ()  # config keys, for our methods
     local_from: int = 0  # the step after which post-local SGD averages no gradients,
-    gain: float = 1.0  # and what its rate is then multiplied by
+    with_gain: bool = False  # and whether its rate then gets auto's gain
     machines: int = 1
     mbit: float | None = None  # a second, each way, if the link between machines is slowed
 

@@ -43,7 +43,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.warming_up:
             why = f" ({self.staying})" if self.staying else ""
             return f"warming up by allreduce{why}, then {text}"
-        return f"{text}, since step {self.switched_at:,}" if self.switched_at else text
+        return f"{text}; left lockstep at step {self.switched_at:,}" if self.switched_at else text
 
 
 def settings_at(

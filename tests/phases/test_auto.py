@@ -19,6 +19,8 @@ from platoon_like.ipc import messages
 from platoon_like.ipc.block import Phase
 from platoon_like.run.summary import WorkerSummary
 from platoon_like.worker.adapters.torch import scaling
+from platoon_like.worker.adapters.torch.optimizer import HookedOptimizer
+from platoon_like.worker.adapters.torch.scaling import Scaling
 
 
 def resolved(**settings):
@@ -250,6 +252,10 @@ def test_machines_evidence_weighs_as_their_workers():
     assert warmup.pooled([evidence(), other]) == expected
 
 
+def noise(step, rank):
+    return torch.randn(20_000, generator=torch.Generator().manual_seed(100 * step + rank))
+
+
 def fading(sim, make=torch.optim.Adam, seconds=(0, 0, 0, 0), sizes=(1, 1, 1, 1)):
     """Each gradient is unit noise, beside a signal whose square is 3 up to step 30 and then 0."""
 
@@ -258,8 +264,7 @@ def fading(sim, make=torch.optim.Adam, seconds=(0, 0, 0, 0), sizes=(1, 1, 1, 1))
         worker.attach(model, optimizer := make(model.parameters()))
         for step in worker.iterations(60):
             script.pause("training")
-            noise = torch.Generator().manual_seed(100 * step + worker.rank)
-            own = sizes[worker.rank] * torch.randn(20_000, generator=noise)
+            own = sizes[worker.rank] * noise(step, worker.rank)
             model[0].grad = math.sqrt(3) * (step < 30) + own
             sim.now += seconds[worker.rank]
             optimizer.step()
@@ -283,7 +288,7 @@ def test_the_run_switches_at_the_step_that_the_closed_form_gives(sim, resumed_at
         sim.start(4)
     assert sim.end().sync.switched_at == 30 + 6 + 1  # the next step's notes tell of it
     assert "because noise dominates the gradients (they agree by 0.4" in sim.log
-    assert "since step 37" in display.status(json.loads(sim.run.summary.read_text()))
+    assert "left lockstep at step 37" in display.status(json.loads(sim.run.summary.read_text()))
     assert "the warm-up ended" in History.read(sim.run, "run").incidents[-1][1]
     assert sim.start(4).end().sync.switched_at == 37
 
@@ -300,7 +305,35 @@ def test_a_run_that_stays_in_lockstep_says_why(sim, make, settings, words):
     fading(sim, make, seconds=(0.001,) * 4)
     sim.start(4, sync__rule="auto", **settings).end()
     assert json.loads(sim.run.summary.read_text())["sync"]["switched_at"] is None
-    assert words in sim.log.partition("the run has kept DDP's arithmetic, because")[2]
+    assert words in sim.log.partition("the run has not left lockstep, because")[2]
+    assert sim.log.count("will keep DDP's arithmetic throughout") == (make is not optim.Adam)
+
+
+@pytest.mark.parametrize(
+    ("large", "agreement"),
+    [
+        (noise, 0.25),
+        (lambda _, rank: 1.0 * (torch.arange(20_000) == rank), (4 / 4 + 96) / 100),
+        (lambda step, rank: noise(step, rank * (step < 25)), 1),
+    ],
+    ids=["a small tensor with its own optimizer", "an embedding", "signal that comes back"],
+)
+def test_agreement_is_that_of_the_weights_that_are_trained_now(sim, large, agreement):
+    def script(worker, script):
+        model = nn.ParameterList([torch.zeros(20_000), torch.zeros(96)])
+        worker.attach(model, optimizers := [optim.Adam([weight]) for weight in model])
+        for step in worker.iterations(40):
+            script.pause("training")
+            model[0].grad, model[1].grad = large(step, worker.rank), torch.ones(96)
+            for optimizer in optimizers:
+                optimizer.step()
+            worker.step()
+        measured.append(np.mean(worker._participant.replica.model.optimizers.agreements))
+        worker.finish()
+
+    sim.script, sim.pytorch, measured = script, True, []
+    assert sim.start(4, sync__rule="auto", sync__worth=1).end().state == "finished", sim.log
+    assert measured == [pytest.approx(agreement, abs=0.01)] * 4
 
 
 def test_waiting_for_a_slow_worker_makes_leaving_worth_it(sim):
@@ -323,15 +356,43 @@ class Signs(torch.optim.Optimizer):
                 weight.data -= group["lr"] * (step + group["weight_decay"] * weight.data)
 
 
+def stepped(optimizer):
+    (weight,) = optimizer.param_groups[0]["params"]
+    for _ in range(30):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    return optimizer
+
+
+def test_adafactor_gets_its_gain_when_its_rate_is_at_its_cap():
+    def last_move(gain):
+        optimizer = stepped(optim.Adafactor([weight := torch.ones(4, 4)], 0.5, weight_decay=0.01))
+        hooked, before = HookedOptimizer(optimizer), weight.clone()
+        hooked.measured = scaling.measure(optimizer)
+        hooked.set_gain(lambda _: gain)
+        optimizer.step()
+        return weight - before * (1 - 0.5 * 0.01)
+
+    torch.testing.assert_close(last_move(3), 3 * last_move(1), rtol=0.01, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        *((kind, (True, False)) for kind in (optim.Adam, optim.RMSprop, optim.Adagrad)),
-        *((kind, (True, True)) for kind in (optim.AdamW, optim.Muon, optim.Adafactor, Signs)),
-        (lambda w: optim.NAdam(w, decoupled_weight_decay=True), (True, True)),
-        (lambda w: optim.SGD(w, momentum=0.9), (False, False)),
-        (lambda w: Signs(w, signs=False), (False, False)),
+        *(
+            (k, Scaling(True, False))
+            for k in (optim.Adam, optim.RAdam, optim.RMSprop, optim.Adagrad)
+        ),
+        *((kind, Scaling(True, True)) for kind in (optim.AdamW, optim.Muon, Signs)),
+        (optim.Adafactor, Scaling(True, True, caps_rate=True)),
+        (lambda w: optim.Adagrad(w, fused=True), Scaling(True, False)),
+        (lambda w: stepped(optim.AdamW(w)), Scaling(True, True)),
+        (lambda w: optim.NAdam(w, decoupled_weight_decay=True), Scaling(True, True)),
+        (lambda w: optim.SGD(w, momentum=0.9), Scaling(False, False)),
+        (lambda w: Signs(w, signs=False), Scaling(False, False)),
+        (lambda w: optim.Adagrad(w, initial_accumulator_value=0.1), None),
+        (optim.Adadelta, None),
         (optim.Rprop, None),
         (optim.LBFGS, None),
     ],

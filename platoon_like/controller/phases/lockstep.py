@@ -117,6 +117,8 @@ class Lockstep(Rounds):
         over = any(arrival.progress >= config.sync.warmup_share for arrival in arrivals)
         if evidence := next((arrival.evidence for arrival in arrivals if arrival.evidence), None):
             over, why = warmup.decide(evidence, config.worth)
+            if why == evidence.obstacle != self._settings.staying:
+                self._log.inform(f"the run will keep DDP's arithmetic throughout, because {why}")
             self._settings.staying = why
         if over or self._block.examples >= config.warmup_examples:
             self._end_warmup(why)

@@ -187,7 +187,7 @@ class Reporter(Part):
             self._plot(summary)
         self._log.event(events.End(summary.state, summary.reason))
         if summary.sync.staying:
-            self.inform(f"the run has kept DDP's arithmetic, because {summary.sync.staying}")
+            self.inform(f"the run has not left lockstep, because {summary.sync.staying}")
         if summary.state == "finished":
             self.inform(f"finished ({summary.reason}): {_pace(summary)}")
         else:

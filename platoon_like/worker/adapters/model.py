@@ -87,8 +87,9 @@ class Gradients(NamedTuple):
     forget: Callable[[int], None]  # takes such bits, and leaves those with no gradient again
     set_aside: Callable[[], contextlib.AbstractContextManager[None]]  # out of the script's reach
     may_overflow: bool  # whether a loss scaler may be there to deal with that
-    # Of so many of the largest: each one's squared norm, and its number of elements.
-    squares: Callable[[int], list[tuple[float, int]]] = lambda _: []
+    # Of so many of the largest: their squared norms, and their elements that are not zero.
+    squares: Callable[[int], list[float]] = lambda _: []
+    used: Callable[[int], list[int]] = lambda _: []
 
 
 class Model(Protocol):

@@ -100,7 +100,7 @@ class Lockstep(Rounds):
         self._block.lockstep_examples = self._examples - self._elsewhere
         self._slot.commits_at = 0
         self._count_step(examples, metrics)
-        self._meter.time_a_step()
+        self._meter.end_a_step()
         if self._round_due:
             self._exchange()
 

@@ -1,5 +1,6 @@
 """What a worker in lockstep measures, so that the run can choose when its warm-up ends."""
 
+import math
 import statistics
 import time
 
@@ -12,7 +13,7 @@ from platoon_like.worker.data.steps import Steps
 
 AGREEMENT_STEPS = 10  # that it is a mean over
 TENSORS = 256  # the largest, since a note has no room for all
-EVERY_STEP_UNTIL = 200  # and after that ever more rarely
+EVERY_STEP_UNTIL, RAREST = 200, 20  # and after that ever more rarely
 FEWEST_TIMED, TIMING_MEMORY = 15, 200  # steps
 
 
@@ -22,10 +23,12 @@ class Meter:
     def __init__(self, connection: Connection, steps: Steps, model: Model) -> None:
         self._slot, self._steps, self._config = connection.slot, steps, connection.config
         self._optimizers = optimizers = model.optimizers
-        self._obstacle: str | None = "the script attaches no optimizer, whose rate could be raised"
+        self._obstacle: str | None = "the script attaches no PyTorch optimizer"
         if optimizers and self._config.sync.measures_warmup:
             self._obstacle = optimizers.obstacle(connection.machines.size)
         self._measures = self._config.sync.measures_warmup and not self._obstacle
+        self._step = steps.current
+        self._tensors: list[tuple[float, int]] = []  # agreements and weights, of all optimizers
         self._timed, self._spent, self._passed = 0, 0.0, 0.0
         self._last: tuple[float, float] | None = None  # the time, and the seconds spent by then
         self.pooled: Evidence | None = None  # the whole run's, from the latest notes
@@ -43,27 +46,29 @@ class Meter:
         return Evidence(1, self._steps.current, agreement, cost, self._obstacle)
 
     def own_squares(self, gradients: Gradients | None) -> list[float]:
-        """For its note, if the agreement is due. Noise that dominates will go on to."""
-        if not (self._measures and gradients) or (self.pooled and self.pooled.noise_dominates):
-            return []
-        step = self.pooled.step + 1 if self.pooled else self._steps.current  # alike in all
-        due = step % (1 + step // EVERY_STEP_UNTIL) == 0
-        return [square for square, _ in gradients.squares(TENSORS)] if due else []
+        """For its note, if the agreement is due."""
+        due = self._step % min(1 + self._step // EVERY_STEP_UNTIL, RAREST) == 0
+        return gradients.squares(TENSORS) if self._measures and gradients and due else []
 
     def after_the_mean(self, gradients: Gradients | None, notes: list[Note]) -> None:
+        """A tensor weighs as the elements that have a gradient, which in an embedding are few."""
         self.pooled = pooled = pooled_evidence(notes)
-        if not (pooled and gradients and self._optimizers and (sums := summed_squares(notes))):
-            return
-        if any(not note.gives or note.not_finite for note in notes):
-            return
-        tensors = zip(gradients.squares(TENSORS), sums, strict=True)
-        if used := [(mean * pooled.workers / own, size) for (mean, size), own in tensors if own]:
-            recent = [*self._optimizers.agreements, statistics.fmean(*zip(*used, strict=True))]
-            self._optimizers.agreements = recent[-AGREEMENT_STEPS:]
+        usable = all(note.gives and not note.not_finite for note in notes)
+        if pooled and gradients and usable and (sums := summed_squares(notes)):
+            tensors = zip(gradients.squares(TENSORS), sums, gradients.used(TENSORS), strict=True)
+            self._tensors += [
+                (mean * pooled.workers / own, used)
+                for mean, own, used in tensors
+                if used and 0 < own < math.inf
+            ]
 
-    def time_a_step(self) -> None:
-        if not self._measures:
+    def end_a_step(self) -> None:
+        if not (self._measures and self._optimizers):
             return
+        if tensors := self._tensors:
+            recent = [*self._optimizers.agreements, statistics.fmean(*zip(*tensors, strict=True))]
+            self._optimizers.agreements, self._tensors = recent[-AGREEMENT_STEPS:], []
+        self._step = (self.pooled.step if self.pooled else self._step) + 1  # alike in all workers
         now = time.monotonic(), self._slot.sync_seconds + self._slot.wait_seconds
         if last := self._last:
             self._timed, kept = self._timed + 1, 1 - 1 / TIMING_MEMORY

@@ -38,13 +38,17 @@ def gather(trained: Sequence[Trained], tensors: int) -> Gradients:
     def aside() -> contextlib.AbstractContextManager[None]:
         return without_gradients(parameter for *_, parameter in trained)
 
-    def squares(count: int) -> list[tuple[float, int]]:
-        largest = heapq.nlargest(count, (p for *_, p in trained), torch.numel)
-        found = [p.new_zeros(1) if p.grad is None else p.grad for p in largest]
-        norms = torch.stack(torch._foreach_norm(found)).tolist() if found else []
-        return [(norm**2, p.numel()) for norm, p in zip(norms, largest, strict=True)]
+    def largest(count: int) -> list[torch.Tensor]:
+        found = heapq.nlargest(count, (parameter for *_, parameter in trained), torch.numel)
+        return [p.new_zeros(1) if p.grad is None else p.grad for p in found] or [torch.zeros(1)]
 
-    return Gradients(addresses, unused, forget, aside, True, squares)
+    def squares(count: int) -> list[float]:
+        return [norm**2 for norm in torch.stack(torch._foreach_norm(largest(count))).tolist()]
+
+    def used(count: int) -> list[int]:
+        return torch.stack([gradient.count_nonzero() for gradient in largest(count)]).tolist()
+
+    return Gradients(addresses, unused, forget, aside, True, squares, used)
 
 
 @contextlib.contextmanager

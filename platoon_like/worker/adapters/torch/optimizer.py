@@ -147,10 +147,20 @@ class HookedOptimizer:
     def _scale_rates(self) -> None:
         for group in self.user_optimizer.param_groups:
             gain = self._gain(self._own_share(group)) if self._gain else 1.0
-            if self._factor * gain != 1 and group.get("lr") is not None:
-                self._replace(group, "lr", group["lr"] * (self._factor * gain))
+            capped = gain != 1 and self.measured and self.measured.caps_rate
+            factor = self._factor * (1.0 if capped else gain)
+            if factor != 1 and group.get("lr") is not None:
+                self._replace(group, "lr", group["lr"] * factor)
+            if capped:
+                self._lengthen_step(group, gain)
             if gain != 1 and self._decays_apart(group):  # the decay must stay as it was
                 self._replace(group, "weight_decay", group["weight_decay"] / gain)
+
+    def _lengthen_step(self, group: Group, gain: float) -> None:
+        """Where a higher rate would not. It takes a copy of the weights, until the step ends."""
+        if weights := [tensor.detach() for tensor in group["params"] if tensor.grad is not None]:
+            before = [tensor.clone() for tensor in weights]
+            self._undo.callback(torch._foreach_lerp_, weights, before, 1 - gain)
 
     def _unscale(self) -> bool:
         """A GradScaler leaves that to a fused optimizer, and each worker has a scale of its own.

@@ -117,7 +117,7 @@ class Optimizers:
                 )
 
     def measure(self) -> None:
-        """Before they have a state, or any change of ours."""
+        """Before any change of ours."""
         for hooked in self._attached:
             hooked.measured = scaling.measure(hooked.user_optimizer)
 

@@ -5,6 +5,7 @@ and another takes them with one of those three doubled.
 """
 
 import contextlib
+import functools
 import math
 import warnings
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ from torch.optim import Optimizer
 from platoon_like.worker.adapters import frameworks
 from platoon_like.worker.adapters.torch.miniature import miniature, weights_of
 
-STEPS = 4
+STEPS = 8  # RAdam's first five are SGD's
+SMALL, HUGE = 1e-3, 1e4  # a gradient as real ones are, and a rate of 1 over the miniature's
 TOLERANCE = 0.1
 RAMP = 0.95  # for an optimizer that keeps no average of squared gradients
 
@@ -25,6 +27,7 @@ Group = dict[str, Any]
 class Scaling(NamedTuple):
     normalised: bool  # its steps do not grow with the gradients; else they do in proportion
     decays_apart: bool  # it is normalised, and its weight decay is no part of the gradient
+    caps_rate: bool = False  # as PyTorch's Adafactor does, at 1/√t
 
 
 def measure(optimizer: Optimizer) -> Scaling | None:
@@ -35,11 +38,11 @@ def measure(optimizer: Optimizer) -> Scaling | None:
         warnings.catch_warnings(action="ignore"),
         frameworks.keeping_random_state(device),
     ):
-        plain, larger = _moves(optimizer), _moves(optimizer, gradient=2)
-        normalised = _grow(plain, larger, 1)
-        if _grow(plain, _moves(optimizer, rate=2), 2) and (normalised or _grow(plain, larger, 2)):
-            less, more = (_moves(optimizer, gradient=0, decay=decay) for decay in (10, 20))
-            return Scaling(normalised, normalised and _grow(less, more, 2))
+        grows = functools.partial(_grows, optimizer)
+        normalised = grows("gradient", 1, by=1) and grows("gradient", SMALL, by=1)
+        if grows("rate", 1) and (normalised or grows("gradient", 1)):
+            decays_apart = normalised and grows("decay", 10, gradient=0)
+            return Scaling(normalised, decays_apart, caps_rate=not grows("rate", HUGE))
     return None
 
 
@@ -70,6 +73,7 @@ def _moves(
     def noise(like: torch.Tensor) -> torch.Tensor:
         return torch.randn(like.shape, generator=generator, device="cpu").to(like.device)
 
+    _start_afresh(small)
     weights = [tensor for tensor in weights_of(small) if tensor.numel()]
     for tensor in weights:
         tensor.data = noise(tensor).sign() / 8
@@ -84,6 +88,17 @@ def _moves(
     return [float((now.detach() - was).norm()) for now, was in zip(weights, before, strict=True)]
 
 
-def _grow(before: list[float], after: list[float], factor: float) -> bool:
+def _grows(optimizer: Optimizer, key: str, value: float, by: float = 2, **others: float) -> bool:
+    """Whether its steps grow by that factor, when one of `_moves`' arguments is doubled."""
+    before, after = (_moves(optimizer, **{key: n * value}, **others) for n in (1, 2))
     pairs = zip(before, after, strict=True)
-    return all(b > 0 and math.isclose(a / b, factor, rel_tol=TOLERANCE) for b, a in pairs)
+    return all(b > 0 and math.isclose(a / b, by, rel_tol=TOLERANCE) for b, a in pairs)
+
+
+def _start_afresh(small: Optimizer) -> None:
+    """In float32, and with no state but what it was made with, as Adagrad's is."""
+    for tensor, state in list(small.state.items()):
+        if isinstance(state, dict) and state.get("step") == 0:
+            state |= {key: part.float() for key, part in state.items() if torch.is_tensor(part)}
+        elif torch.is_tensor(tensor):
+            del small.state[tensor]
