@@ -60,6 +60,7 @@ def test_status_set_and_stop(lab):
     lab.cli("set", lab.dir, "tau=4", "eta=0.01", "alpha=0.2").ends()
     status = json.loads(lab.cli("status", lab.dir, "--json").ends().out)
     assert status["sync"] == {
+        "switched_at": None,
         "rule": "easgd",
         "alpha": 0.2,
         "beta": 0.4,

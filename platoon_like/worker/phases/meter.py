@@ -23,10 +23,11 @@ class Meter:
     def __init__(self, connection: Connection, steps: Steps, model: Model) -> None:
         self._slot, self._steps, self._config = connection.slot, steps, connection.config
         self._optimizers = optimizers = model.optimizers
+        self._reports = self._config.sync.measures_warmup
         self._obstacle: str | None = "the script attaches no PyTorch optimizer"
-        if optimizers and self._config.sync.measures_warmup:
+        if optimizers and self._reports:
             self._obstacle = optimizers.obstacle(connection.machines.size)
-        self._measures = self._config.sync.measures_warmup and not self._obstacle
+        self._measures = self._reports and not self._obstacle
         self._step = steps.current
         self._tensors: list[tuple[float, int]] = []  # agreements and weights, of all optimizers
         self._timed, self._spent, self._passed = 0, 0.0, 0.0
@@ -38,7 +39,7 @@ class Meter:
         return bool(self.pooled and warmup.decide(self.pooled, self._config.worth)[0])
 
     def evidence(self) -> Evidence | None:
-        if not self._config.sync.measures_warmup:
+        if not self._reports:
             return None
         recent = self._optimizers.agreements if self._optimizers else []
         agreement = statistics.fmean(recent) if len(recent) == AGREEMENT_STEPS else None
@@ -47,11 +48,15 @@ class Meter:
 
     def own_squares(self, gradients: Gradients | None) -> list[float]:
         """For its note, if the agreement is due."""
+        if not (self._measures and gradients):
+            return []
         due = self._step % min(1 + self._step // EVERY_STEP_UNTIL, RAREST) == 0
-        return gradients.squares(TENSORS) if self._measures and gradients and due else []
+        return gradients.squares(TENSORS) if due else []
 
     def after_the_mean(self, gradients: Gradients | None, notes: list[Note]) -> None:
         """A tensor weighs as the elements that have a gradient, which in an embedding are few."""
+        if not self._reports:
+            return
         self.pooled = pooled = pooled_evidence(notes)
         usable = all(note.gives and not note.not_finite for note in notes)
         if pooled and gradients and usable and (sums := summed_squares(notes)):

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from platoon_like.worker.adapters import frameworks
 from platoon_like.worker.adapters.torch.miniature import miniature, weights_of
 
 STEPS = 8  # RAdam's first five are SGD's
@@ -32,11 +31,11 @@ class Scaling(NamedTuple):
 
 def measure(optimizer: Optimizer) -> Scaling | None:
     """None if it cannot be tried, does neither of the two, or does not follow its rate."""
-    device = str(weights_of(optimizer)[0].device)
+    device = weights_of(optimizer)[0].device
     with (
         contextlib.suppress(Exception),
         warnings.catch_warnings(action="ignore"),
-        frameworks.keeping_random_state(device),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
     ):
         grows = functools.partial(_grows, optimizer)
         normalised = grows("gradient", 1, by=1) and grows("gradient", SMALL, by=1)
