@@ -22,7 +22,7 @@ CASES = [
     Case("GPT", replace(GPT, eta=0.002), 2),
     *(Case("GPT", GPT, workers) for workers in (4, 8)),
     *(Case("GPT, long", replace(GPT, steps=2800, eta=0.0056), workers) for workers in (2, 4, 8)),
-    Case("Muon", replace(GPT, user=(("optimizer", "Muon"),), eta=0.011), 4),
+    Case("Muon", replace(GPT, user=(("optimizer", "Muon"),), eta=0.031), 4),
     Case("Adafactor", replace(GPT, user=(("optimizer", "Adafactor"),), eta=0.04), 4),
     Case("GPT, large batch", replace(GPT, batch_size=64, steps=300, eta=0.008), 4),
     Case("Fashion-MNIST", FASHION, 8),

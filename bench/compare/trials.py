@@ -17,7 +17,7 @@ PEERS = DDP, BF16_DDP, POST_LOCAL, APART = (
     "no communication",
 )
 OURS = ("auto", "allreduce", "easgd", "asgd", "local-sgd", "diloco")
-TUNING_SEED, SEEDS = 0, (1, 2, 3)  # nothing is chosen on those that are reported
+TUNING_SEED, SEEDS = 0, (4, 5, 6)  # nothing is chosen on those that are reported
 
 
 class Task(Struct, frozen=True):

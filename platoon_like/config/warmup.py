@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import msgspec
 
 WORTH = 0.1
-FIRST_STEP = 20
 
 
 class Evidence(msgspec.Struct, frozen=True, array_like=True):
@@ -18,11 +17,6 @@ class Evidence(msgspec.Struct, frozen=True, array_like=True):
     agreement: float | None  # of their gradients: 1 if they are the same, and 1/p for pure noise
     cost: float | None  # the share of a step that averaging and waiting take
     obstacle: str | None = None  # why its optimizer must not step on one worker's gradients
-
-    @property
-    def noise_dominates(self) -> bool:
-        measured = self.step >= FIRST_STEP and self.agreement is not None
-        return measured and (self.agreement or 0) < 1 / math.sqrt(self.workers)
 
 
 def pooled(each: Sequence[Evidence]) -> Evidence:
@@ -44,11 +38,10 @@ def decide(evidence: Evidence, worth: float) -> tuple[bool, str]:
         return False, "one worker has nobody to wait for"
     if evidence.obstacle:
         return False, evidence.obstacle
-    unmeasured = evidence.agreement is None or (worth and evidence.cost is None)
-    if evidence.step < FIRST_STEP or unmeasured:
+    if evidence.agreement is None or (worth and evidence.cost is None):
         return False, "too few steps have been measured"
     bound = 1 / math.sqrt(evidence.workers)
-    if not evidence.noise_dominates:
+    if evidence.agreement >= bound:
         return False, f"the gradients agree by {evidence.agreement:.2f}, not under {bound:.2f}"
     noise = f"noise dominates the gradients (they agree by {evidence.agreement:.2f})"
     if not worth:

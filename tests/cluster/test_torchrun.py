@@ -157,7 +157,7 @@ def test_auto_switches_on_all_machines_and_keeps_one_schedule(lab, job):
         worker.finish()
     """
     job.start(script, [1, 1], "--rule=auto").ends()
-    assert 20 <= lab.summary["sync"]["switched_at"] < 300
+    assert 30 <= lab.summary["sync"]["switched_at"] < 300
     assert lab.value("early-0") == lab.value("early-1")
     fast, slower = (worker["steps"] for worker in lab.summary["workers"])
     assert fast > slower and fast + slower == pytest.approx(800, abs=20)

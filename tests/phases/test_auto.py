@@ -235,7 +235,6 @@ def evidence(**changes):
         ({"cost": 0.03}, 0.1, False, "take 3% of a step, and sync.worth is 0.1"),
         ({"cost": None}, 0.1, False, "too few steps"),
         ({"cost": None}, 0, True, "noise dominates"),
-        ({"step": 19}, 0, False, "too few steps"),
         ({"agreement": None}, 0, False, "too few steps"),
         ({"obstacle": "no gain"}, 0, False, "no gain"),
         ({"workers": 1}, 0, False, "one worker"),
@@ -278,7 +277,7 @@ def fading(sim, make=torch.optim.Adam, seconds=(0, 0, 0, 0), sizes=(1, 1, 1, 1))
     ("resumed_at", "sizes"), [(None, (1, 1, 1, 1)), (33, (1, 1, 1, 1)), (None, (2, 0, 0, 0))]
 )
 def test_the_run_switches_at_the_step_that_the_closed_form_gives(sim, resumed_at, sizes):
-    """The agreement falls from 13/16 to 1/4, so a mean over ten steps is under 1/2 after six."""
+    """The agreement falls from 13/16 to 1/4, so a mean over 30 steps is under 1/2 after 17."""
     fading(sim, sizes=sizes)
     sim.start(4, sync__rule="auto", run__deterministic=True)
     if resumed_at:
@@ -286,11 +285,11 @@ def test_the_run_switches_at_the_step_that_the_closed_form_gives(sim, resumed_at
         sim.interrupt()
         assert "the gradients agree by 0." in sim.end().sync.staying
         sim.start(4)
-    assert sim.end().sync.switched_at == 30 + 6 + 1  # the next step's notes tell of it
+    assert sim.end().sync.switched_at == 30 + 17 + 1  # the next step's notes tell of it
     assert "because noise dominates the gradients (they agree by 0.4" in sim.log
-    assert "left lockstep at step 37" in display.status(json.loads(sim.run.summary.read_text()))
+    assert "left lockstep at step 48" in display.status(json.loads(sim.run.summary.read_text()))
     assert "the warm-up ended" in History.read(sim.run, "run").incidents[-1][1]
-    assert sim.start(4).end().sync.switched_at == 37
+    assert sim.start(4).end().sync.switched_at == 48
 
 
 @pytest.mark.parametrize(
@@ -322,7 +321,7 @@ def test_agreement_is_that_of_the_weights_that_are_trained_now(sim, large, agree
     def script(worker, script):
         model = nn.ParameterList([torch.zeros(20_000), torch.zeros(96)])
         worker.attach(model, optimizers := [optim.Adam([weight]) for weight in model])
-        for step in worker.iterations(40):
+        for step in worker.iterations(60):
             script.pause("training")
             model[0].grad, model[1].grad = large(step, worker.rank), torch.ones(96)
             for optimizer in optimizers:

@@ -83,5 +83,5 @@ def test_the_gpt_learns_a_text_that_repeats_on_both_sides_of_the_switch(lab):
     flags = "--set=user.data=text.txt", "--set=stop.examples=3200", "--set=sync.worth=0"
     process = example(lab, "gpt", *flags).ends()
     assert lab.summary["best"]["metrics"]["loss"] < 0.2
-    assert 20 <= lab.summary["sync"]["switched_at"] < 190
+    assert 30 <= lab.summary["sync"]["switched_at"] < 190
     assert "because noise dominates the gradients" in process.err

@@ -11,7 +11,7 @@ from platoon_like.worker.adapters.model import Gradients, Model
 from platoon_like.worker.connection import Connection
 from platoon_like.worker.data.steps import Steps
 
-AGREEMENT_STEPS = 10  # that it is a mean over
+AGREEMENT_STEPS = 30  # that it is a mean over; with ten, a passing dip ends the warm-up too soon
 TENSORS = 256  # the largest, since a note has no room for all
 EVERY_STEP_UNTIL, RAREST = 200, 20  # and after that ever more rarely
 FEWEST_TIMED, TIMING_MEMORY = 15, 200  # steps
