@@ -149,6 +149,7 @@ class Lockstep(Rounds):
         weight: int | None,
         optimizer: int | None = None,
     ) -> None:
+        start = time.monotonic()
         while True:
             note = self._note(gradients, examples, 1 if weight is None else weight)
             note.optimizer = optimizer
@@ -162,6 +163,7 @@ class Lockstep(Rounds):
                 return
         self._stepping, self._latest, self._own = True, notes, note
         self._meter.after_the_mean(gradients, notes)
+        self._meter.averaging_seconds += time.monotonic() - start
         self._round_due |= self._meter.may_leave
         self._settings.use_eta(notes[0].eta)  # a `set` may reach machines at different steps
         self._counted += note.examples

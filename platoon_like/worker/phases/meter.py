@@ -21,7 +21,7 @@ class Meter:
     """Unless the warm-up is "auto", it measures nothing."""
 
     def __init__(self, connection: Connection, steps: Steps, model: Model) -> None:
-        self._slot, self._steps, self._config = connection.slot, steps, connection.config
+        self._steps, self._config = steps, connection.config
         self._optimizers = optimizers = model.optimizers
         self._reports = self._config.sync.measures_warmup
         self._obstacle: str | None = "the script attaches no PyTorch optimizer"
@@ -31,7 +31,8 @@ class Meter:
         self._step = steps.current
         self._tensors: list[tuple[float, int]] = []  # agreements and weights, of all optimizers
         self._timed, self._spent, self._passed = 0, 0.0, 0.0
-        self._last: tuple[float, float] | None = None  # the time, and the seconds spent by then
+        self._began: float | None = None  # the step under way, if it is timed
+        self.averaging_seconds = 0.0  # in that step, with the waiting and the measuring
         self.pooled: Evidence | None = None  # the whole run's, from the latest notes
 
     @property
@@ -74,13 +75,13 @@ class Meter:
             recent = [*self._optimizers.agreements, statistics.fmean(*zip(*tensors, strict=True))]
             self._optimizers.agreements, self._tensors = recent[-AGREEMENT_STEPS:], []
         self._step = (self.pooled.step if self.pooled else self._step) + 1  # alike in all workers
-        now = time.monotonic(), self._slot.sync_seconds + self._slot.wait_seconds
-        if last := self._last:
+        now = time.monotonic()
+        if self._began is not None:
             self._timed, kept = self._timed + 1, 1 - 1 / TIMING_MEMORY
-            self._passed = kept * self._passed + now[0] - last[0]
-            self._spent = kept * self._spent + now[1] - last[1]
-        self._last = now
+            self._passed = kept * self._passed + now - self._began
+            self._spent = kept * self._spent + self.averaging_seconds
+        self._began, self.averaging_seconds = now, 0.0
 
     def skip_a_step(self) -> None:
         """One with a round in it, which may hold a validation or a checkpoint."""
-        self._last = None
+        self._began = None
