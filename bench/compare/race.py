@@ -79,16 +79,14 @@ def _in_turns(crews: Crews, trials: list[Trial], pause: float = 0.0) -> Results:
 
 
 def _table(baseline: Baseline, results: Results) -> str:
-    """DDP comes first. A fitted budget that falls short of its loss is made up for in the ratio."""
+    """DDP comes first. The ratio is corrected for a fitted budget that misses its loss either way."""
     rows, ddp = [], next(iter(results.values()))
     for trial, outcomes in results.items():
         tuned = (
             f", τ = {trial.tau}" * (trial.method == POST_LOCAL)
             + ", with our gain" * trial.with_gain
         )
-        short = max(mean_loss(outcomes) - mean_loss(ddp), 0) * (
-            trial.method in (POST_LOCAL, "auto")
-        )
+        excess = mean_loss(outcomes) - mean_loss(ddp) if trial.method in (POST_LOCAL, "auto") else 0
         ratios = (a.seconds / b.seconds for a, b in zip(outcomes, ddp, strict=True))
         shares = (outcome.lockstep_steps / trial.steps for outcome in outcomes)
         rows.append(
@@ -97,7 +95,7 @@ def _table(baseline: Baseline, results: Results) -> str:
                 f"{trial.stretch:.2f}",
                 "" if trial.method == APART else f"{mean_loss(outcomes):.3f}",
                 spread((outcome.seconds for outcome in outcomes), ".1f"),
-                spread((ratio * baseline.stretch(short) for ratio in ratios), ".2f"),
+                spread((ratio * baseline.stretch(excess) for ratio in ratios), ".2f"),
                 spread(shares, ".0%") if trial.method == "auto" else "",
             ]
         )
