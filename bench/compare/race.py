@@ -79,7 +79,7 @@ def _in_turns(crews: Crews, trials: list[Trial], pause: float = 0.0) -> Results:
 
 
 def _table(baseline: Baseline, results: Results) -> str:
-    """DDP comes first. The ratio is corrected for a fitted budget that misses its loss either way."""
+    """DDP comes first. A ratio is corrected for a fitted budget that misses, either way."""
     rows, ddp = [], next(iter(results.values()))
     for trial, outcomes in results.items():
         tuned = (
