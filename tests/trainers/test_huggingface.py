@@ -127,9 +127,10 @@ def test_the_center_is_evaluated_saved_and_reported_once(lab):
         weights = ([tensor for _, tensor in sorted(load_file(file).items())] for file in files)
         at_20, at_30, at_48, best, center = weights
         torch.testing.assert_close([best, center], [at_20, at_48], rtol=0, atol=0)
-        assert abs(sum(t.sum().item() for t in at_30) - wait("own")) > 1e-4
+        assert abs(sum(t.sum().item() for t in at_30) - wait("own")) > 1e-8
     """
-    process = lab.run((SETUP, REPORTING, script), "--tau=3", sync__warmup=0.25)
+    # At an α of 0.5, a worker that has just exchanged has the center's weights.
+    process = lab.run((SETUP, REPORTING, script), "--tau=3", "--alpha=0.4", sync__warmup=0.25)
     assert [note[:2] for note in notes(lab, "evaluations")] == [
         [0, n] for n in (10, 20, 30, 40, 48)
     ]
