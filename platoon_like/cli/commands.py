@@ -23,6 +23,7 @@ from platoon_like.launcher.supervisor import supervise
 from platoon_like.launcher.torchrun import open_run
 from platoon_like.run.directory import RunDir
 from platoon_like.run.opening import opening
+from platoon_like.system import extras
 
 app = typer.Typer(
     help="Train one model on all the GPUs of one machine by elastic averaging SGD.",
@@ -94,6 +95,23 @@ def run(
     directory, opener = open_run(run_dir, command, file, flags, resume)
     with viewing(directory):
         raise typer.Exit(supervise(opener, command, interactive=True))
+
+
+@app.command(
+    add_help_option=False,
+    context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False},
+)
+def torchrun(arguments: Arguments = None) -> None:
+    """Run a DDP script unchanged, with all of torchrun's flags."""
+    extras.require("torch", "platoon-like torchrun")
+    from platoon_like.launcher.ddp.arguments import parse  # which imports PyTorch
+    from platoon_like.launcher.ddp.launch import launch
+
+    ours, theirs = parse(arguments or [])
+    flags = _flags(None, None, ours.rule, ours.alpha, ours.tau, None, ours.set)
+    file = entries.from_file(ours.config) if ours.config else []
+    with viewing(directory := RunDir(ours.run_dir) if ours.run_dir else RunDir.fresh()):
+        raise typer.Exit(launch(directory, theirs, file, flags))
 
 
 @app.command()

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import msgspec
 
 WORTH = 0.1
+AGREEMENT_STEPS = 30  # that it is a mean over; with ten, a passing dip ends the warm-up too soon
+TENSORS = 256  # the largest, which are all that it is measured on
+EVERY_STEP_UNTIL, RAREST = 200, 20
 
 
 class Evidence(msgspec.Struct, frozen=True, array_like=True):
@@ -17,6 +20,16 @@ class Evidence(msgspec.Struct, frozen=True, array_like=True):
     agreement: float | None  # of their gradients: 1 if they are the same, and 1/p for pure noise
     cost: float | None  # the share of a step that averaging and waiting take
     obstacle: str | None = None  # why its optimizer must not step on one worker's gradients
+
+
+def rarity(step: int) -> int:
+    """One step in so many is measured, ever more rarely in a long warm-up."""
+    return min(1 + step // EVERY_STEP_UNTIL, RAREST)
+
+
+def pays(cost: float, worth: float) -> bool:
+    """Whether leaving does, where averaging and waiting take that share of a step."""
+    return not worth or cost > worth
 
 
 def pooled(each: Sequence[Evidence]) -> Evidence:
@@ -47,6 +60,6 @@ def decide(evidence: Evidence, worth: float) -> tuple[bool, str]:
     if not worth:
         return True, noise
     cost = f"averaging and waiting take {evidence.cost:.0%} of a step"
-    if (evidence.cost or 0) <= worth:
+    if not pays(evidence.cost or 0, worth):
         return False, f"{cost}, and sync.worth is {worth:g}"
     return True, f"{noise}, and {cost}"

@@ -56,7 +56,7 @@ def serve(
     except Error as error:
         Log(run).say(f"failed: {error}")
         with contextlib.suppress(Error):
-            run.mark_failed(str(error))
+            run.mark_ended("failed", str(error))
         return error.exit_status
     return lifecycle.exit_status
 

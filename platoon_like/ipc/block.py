@@ -61,7 +61,12 @@ class Slot(ctypes.Structure):
         ("commits_at", c_int64),  # the finished passes at which the others have its gradients
         ("saving", c_int64),  # whether it is writing its state
         ("results_seen", c_int64),
-        ("_padding", c_char * 40),
+        # Under `platoon-like torchrun`:
+        ("passes", c_int64),  # backward passes since the switch that DDP would have averaged
+        ("handed_in", c_int64),  # those whose work the center has
+        ("ddp_step_seconds", c_double),
+        ("switched_step_seconds", c_double),
+        ("_padding", c_char * 8),
         ("_spans", c_int64 * 2 * MAX_UNTRAINED),  # a ring
         ("note", SharedNote),  # for the others, with its latest gradients
     )
@@ -112,7 +117,9 @@ class Block(ctypes.Structure):
         ("all_syncs", c_int64),
         ("lockstep_examples", c_int64),  # all of the group write the same number
         ("streams", c_int64),  # whether the data is a stream, of which each rank has its own share
-        ("_padding", c_char * 24),
+        ("looked_at", c_int64),  # under torchrun, the latest pass at which a rank took the center
+        ("review_at", c_int64),  # and the pass at which one wants to talk to the others
+        ("_padding", c_char * 8),
         # Written by the controller.
         ("changes", c_int64),
         ("halt", c_int64),

@@ -1,6 +1,6 @@
 """What is said to the controller. Each request's docstring ends with its reply."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -296,6 +296,44 @@ class Exited(FromWorker, frozen=True):
     last_words: str
 
 
+class Stays(FromWorker, frozen=True):
+    """Under torchrun, as are the next five: why the ranks are with DDP. → None"""
+
+    reason: str | None  # unless the script has no DDP module
+    for_good: bool
+
+
+class Switched(FromWorker, frozen=True):
+    """They have left it. → None"""
+
+    step: int
+    reason: str
+
+
+class Timed(FromWorker, frozen=True):
+    """They have timed enough steps since, and go on. → None"""
+
+
+class Returned(FromWorker, frozen=True):
+    """They have gone back to it, and have closed the center. → None"""
+
+    step: int
+    reason: str
+
+
+class Remark(FromWorker, frozen=True):
+    """A warning for the user. → None"""
+
+    text: str
+
+
+class TorchrunEnded(Message, frozen=True):
+    """From the launcher. → None"""
+
+    state: Literal["finished", "interrupted", "failed"]
+    reason: str
+
+
 class Status(Message, frozen=True):
     """→ Summary"""
 
@@ -331,4 +369,6 @@ Data = Epoch | Compare | ClaimBatch | AwaitBatches
 Validation = OfferValidation | Validated | GetResults
 Training = Round | Data | Validation | FirstStep | Report | GetSettings | Saved
 Command = Status | Valid | Save | Stop | Set | Custom
-Request = Started | Connect | Configure | Arrival | Training | Idle | Leave | Exited | Command
+News = Stays | Switched | Timed | Returned | Remark
+Launching = Started | Exited | TorchrunEnded
+Request = Launching | Connect | Configure | Arrival | Training | Idle | Leave | News | Command

@@ -46,7 +46,7 @@ class Script(msgspec.Struct, frozen=True):
         command = shlex.join([*["-m"] * self.module, self.name, *self.arguments])
         raise UsageError(
             f"{text} would take itself for rank 0. It is written for torchrun, so start it with "
-            f"`torchrun --nproc-per-node N {command}`; or {advice}"
+            f"`platoon-like torchrun --nproc-per-node N {command}`; or {advice}"
         )
 
     def record(self, run: RunDir) -> None:

@@ -175,5 +175,7 @@ def _exit_status(run: RunDir, code: int) -> int:
     if code >= 0 and not address and (code > 128 or run.read_summary().ended):
         return code
     reason = f"the controller died: {describe_exit(code)}"
-    run.mark_failed(reason)  # if the disk is why the summary is stale, this raises that cause
+    run.mark_ended(
+        "failed", reason
+    )  # if the disk is why the summary is stale, this raises that cause
     raise Error(f"failed: {reason}")

@@ -19,7 +19,7 @@ from platoon_like.config.settings import settings_at
 from platoon_like.errors import Error, UsageError
 from platoon_like.ipc.address import Address
 from platoon_like.run.checkpoint import Checkpoints
-from platoon_like.run.summary import Summary
+from platoon_like.run.summary import State, StepSeconds, Summary
 from platoon_like.system import disk
 
 STARTUP_SECONDS = 60
@@ -78,13 +78,17 @@ class RunDir:
             return self.logs / "validator.log"
         return self.logs / f"worker-{self.machines(config).rank(rank)}.log"
 
-    def claim(self, config: Config, machines: Machines | None = None) -> None:
+    def claim(
+        self, config: Config, machines: Machines | None = None, under_torchrun: bool = False
+    ) -> None:
         """Write the files that a run starts or resumes with. Call it while `locked`."""
         if machines:
             disk.write_json(self.machines_file, machines)
         self.write_config(config)
         self.withdraw()
-        self.write_summary(Summary(sync=settings_at(config.sync, 0, len(config.run.devices), None)))
+        sync = settings_at(config.sync, 0, len(config.run.devices), None)
+        times = StepSeconds() if under_torchrun else msgspec.UNSET
+        self.write_summary(Summary(sync=sync, step_seconds=times))
         with contextlib.suppress(Error), disk.replacing(self._reserve) as partial:
             partial.write_bytes(os.urandom(RESERVE_BYTES))  # zeros might be compressed away
 
@@ -137,10 +141,10 @@ class RunDir:
                 self._reserve.unlink()
         disk.write_json(self.summary, summary)
 
-    def mark_failed(self, reason: str) -> None:
+    def mark_ended(self, state: State, reason: str) -> None:
         """Unless the summary tells of an ending already."""
         if not (summary := self.read_summary()).ended:
-            self.write_summary(replace(summary, state="failed", reason=reason))
+            self.write_summary(replace(summary, state=state, reason=reason))
 
     def publish(self, address: Address) -> None:
         disk.write_json(self._address, address)

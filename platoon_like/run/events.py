@@ -79,6 +79,12 @@ class WarmedUp(Event, tag="warmed-up"):
     sync: Settings
 
 
+class Returned(Event):
+    examples: int
+    step: int
+    reason: str
+
+
 class Checkpoint(Event):
     path: str
     examples: int
@@ -106,7 +112,7 @@ class End(Event):
     reason: str | None
 
 
-_Incident = Start | Set | WarmedUp | Loss | Warned
+_Incident = Start | Set | WarmedUp | Returned | Loss | Warned
 _Read = _Incident | Placement | FirstStep | Progress | Validation | Checkpoint
 
 

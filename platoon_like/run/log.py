@@ -24,6 +24,10 @@ class Log:
         with contextlib.suppress(OSError):
             if self._stderr.has_room():
                 sys.stderr.write(f"platoon-like: {text}\n")
+        self.write(text)
+
+    def write(self, text: str) -> None:
+        """To the log alone."""
         with contextlib.suppress(OSError), self._run.controller_log.open("ab") as file:
             file.write(f"{time.strftime('%F %T')} {text}\n".encode(errors="replace"))
 

@@ -40,6 +40,13 @@ class WorkerSummary(msgspec.Struct, frozen=True):
         }
 
 
+class StepSeconds(msgspec.Struct, frozen=True):
+    """What a step of the slowest rank takes, on each side of the switch."""
+
+    ddp: float | None = None
+    switched: float | None = None
+
+
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
     format: int = 1
     state: State = "starting"
@@ -52,6 +59,26 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     best: Score | None = None
     last: Score | None = None
     workers: list[WorkerSummary] = []
+    step_seconds: StepSeconds | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def under_torchrun(self) -> bool:
+        return self.step_seconds is not msgspec.UNSET
+
+    @property
+    def gain(self) -> str | None:
+        """What leaving DDP has done for the time of a step, once both sides are timed."""
+        if not isinstance(times := self.step_seconds, StepSeconds):
+            return None
+        if not (times.ddp and times.switched):
+            return None
+        when = f"from step {step:,} on" if (step := self.sync.switched_at) else "without it"
+        before, after = (
+            f"{seconds * 1000:,.{int(seconds < 0.1)}f} ms"
+            for seconds in (times.ddp, times.switched)
+        )
+        ratio = times.ddp / times.switched
+        return f"steps took {before} under DDP, and {after} {when}: {ratio:.2f} times as fast"
 
     @property
     def ended(self) -> bool:

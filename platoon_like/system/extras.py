@@ -10,6 +10,7 @@ _MODULES = {
     "report": ("matplotlib", "jinja2"),
     "sweep": ("matplotlib", "jinja2", "optuna"),
     "tensorboard": ("tensorboard",),
+    "torch": ("torch",),
 }
 
 

@@ -36,7 +36,7 @@ def attach(
     """Make the model hold the center, or the center the model if it is the first."""
     model, optimizers, kind = given.model, given.model.optimizers, _replica_kind(connection, given)
     require_device(survey := model.survey(), connection.device)
-    _check_path(connection, survey)
+    check_path(connection, survey)
     rate = optimizers.rate if optimizers else None
     paced = given.evaluates is not None
     validates = given.validate is not None or bool(given.evaluates)
@@ -55,7 +55,7 @@ def _replica_kind(connection: Connection, given: Attachments) -> Callable[..., R
     return overlap.OverlappingReplica if overlap.applies(connection, given.model) else Replica
 
 
-def _check_path(connection: Connection, survey: Survey) -> None:
+def check_path(connection: Connection, survey: Survey) -> None:
     """Raises the controller's reason, if it turns this worker away."""
     request = messages.CheckPath(connection.rank, survey.layout, survey.device)
     while (check := connection.ask(request, messages.PathCheck)).pending:

@@ -1,5 +1,6 @@
 """A worker's membership of a run: connecting to it, asking its controller, and leaving."""
 
+import math
 import os
 import signal
 import threading
@@ -32,6 +33,8 @@ LEAVE_SECONDS = 30
 class Connection:
     """`rank` and `size` are on this machine. `machines` has those in the whole run."""
 
+    ANSWER_SECONDS = math.inf
+
     def __init__(self, run: RunDir, device: str | None, rank: int | None = None) -> None:
         """Only the launcher gives a `rank`."""
         self.run, self.launched = run, rank is not None
@@ -40,7 +43,7 @@ class Connection:
         self._released, self._compared = threading.Event(), set[str]()
         try:
             connect = messages.Connect(Process.current(), rank, device)
-            connected: messages.Connected = self._channel.ask(connect, messages.Connected)
+            connected = self._channel.ask(connect, messages.Connected, self.ANSWER_SECONDS)
             self.block = Block.attach(address.block)
         except Error:
             self._channel.close()
@@ -58,9 +61,7 @@ class Connection:
         self.set_seeds()
         traced = self.config.run.trace
         self.timeline = Timeline(self.run, self.config, self.rank) if traced else None
-        if self.launched:
-            defer_signals(lambda: bool(self.block.interrupted))
-        threading.Thread(target=self._watch, name="platoon-like-watch", daemon=True).start()
+        self._depend_on_the_controller()
 
     @property
     def attempt(self) -> str:
@@ -142,6 +143,11 @@ class Connection:
         finally:
             self._channel.close()
         return True
+
+    def _depend_on_the_controller(self) -> None:
+        if self.launched:
+            defer_signals(lambda: bool(self.block.interrupted))
+        threading.Thread(target=self._watch, name="platoon-like-watch", daemon=True).start()
 
     def _find_controller(self) -> Address:
         deadline = time.monotonic() + PATIENCE_SECONDS * (not self.launched)

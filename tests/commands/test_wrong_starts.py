@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
 )
 def test_a_script_for_torchrun_is_refused(folder, script, command):
     (folder / "train.py").write_text(GUARD)
-    with pytest.raises(UsageError, match=f"`torchrun --nproc-per-node N {command}`"):
+    with pytest.raises(UsageError, match=f"`platoon-like torchrun --nproc-per-node N {command}`"):
         script.require_a_worker()
 
 

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 TIMEOUT = 120
 
 PRELUDE = '''
+import gc; gc.set_threshold(100_000)  # or collections take a quarter of a large import
 import json, os, signal, sys, time, traceback
 from pathlib import Path
 import numpy as np

@@ -295,7 +295,7 @@ class Simulation:
         """Every process is killed at once."""
         self.live = False
         self.controller._center.close()
-        self.run.mark_failed("the controller died")
+        self.run.mark_ended("failed", "the controller died")
         self._end_attempt()
 
     def close(self):

@@ -19,6 +19,7 @@ def findings(run: History) -> list[str]:
     workers = run.summary.workers
     return [
         *_ending(run),
+        *filter(None, [run.summary.gain]),
         *_losses(run),
         *_overheads(workers),
         *_slow_workers(workers),

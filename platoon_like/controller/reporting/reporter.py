@@ -73,7 +73,7 @@ class Reporter(Part):
             first, count = machines.rank(0), len(machines.workers)
             ranks = format_ranges(range(first, first + machines.own))
             self.say(f"machine {machines.index} of {count}, with ranks {ranks} of {machines.size}")
-        if config.stop == Stop() and not config.stops_on_scores:
+        if config.stop == Stop() and not (config.stops_on_scores or summary.under_torchrun):
             self.inform("no [stop] is set: the run goes on until its script ends or it is stopped")
         if self._roster.mode is Mode.BY_HAND:
             self.say(f"waiting for workers; start each with {RUN}={self._run}")
@@ -178,15 +178,14 @@ class Reporter(Part):
             self._block.notify()  # for fresh metrics by the next time
         if now > self._announced + ANNOUNCE_SECONDS and not (summary := self._summary()).ended:
             self._announced = now
-            latest = (f"[{w.rank}] {describe(w.metrics)}" for w in summary.workers if w.metrics)
-            self.say("; ".join([_pace(summary), *latest]))
+            self._announce(summary)
 
     def end(self) -> None:
         self.record()
         if (summary := self._summary()).examples:
             self._plot(summary)
         self._log.event(events.End(summary.state, summary.reason))
-        if summary.sync.staying:
+        if summary.sync.staying and not summary.under_torchrun:
             self.inform(f"the run has not left lockstep, because {summary.sync.staying}")
         if summary.state == "finished":
             self.inform(f"finished ({summary.reason}): {_pace(summary)}")
@@ -196,9 +195,13 @@ class Reporter(Part):
             path = self._run.lead(self._machines).best
             self.inform(f"best: {summary.best}, in {path}")
 
+    def _announce(self, summary: Summary) -> None:
+        latest = (f"[{w.rank}] {describe(w.metrics)}" for w in summary.workers if w.metrics)
+        self.say("; ".join([_pace(summary), *latest]))
+
     def _plot(self, summary: Summary) -> None:
         self._log.event(events.Progress(summary.examples, summary.seconds, summary.workers))
-        if self._tensorboard and self._scripts:
+        if self._tensorboard and (self._scripts or summary.under_torchrun):
             self._tensorboard.progress(summary)
 
 

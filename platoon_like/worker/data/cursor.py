@@ -143,4 +143,4 @@ class RoundRobin:
         if offset >= epoch_size:
             return None
         batch, earlier = offset // batch_size, epoch * -(-epoch_size // batch_size)
-        return batch + (self._rank - batch - earlier) % self._workers
+        return int(batch + (self._rank - batch - earlier) % self._workers)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import numpy as np
 
@@ -102,9 +102,12 @@ class Replica:
             self._pass.copy(address, view.address, view.tensor.nbytes)
         return weights
 
-    def copy_in(self, weights: HostWeights, only_local: bool = False) -> None:
+    def copy_in(
+        self, weights: HostWeights, only_local: bool = False, keep: Container[str] = ()
+    ) -> None:
+        """`keep` names tensors that stay as they are."""
         for view, address in zip(self._survey.views, weights.addresses, strict=True):
-            if view.tensor.local or not only_local:
+            if (view.tensor.local or not only_local) and view.tensor.name not in keep:
                 self._pass.copy(view.address, address, view.tensor.nbytes)
         if not only_local:
             self._anchor(to_center=False)

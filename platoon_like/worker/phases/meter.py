@@ -5,15 +5,12 @@ import statistics
 import time
 
 from platoon_like.config import warmup
-from platoon_like.config.warmup import Evidence
+from platoon_like.config.warmup import AGREEMENT_STEPS, TENSORS, Evidence
 from platoon_like.ipc.notes import Note, pooled_evidence, summed_squares
 from platoon_like.worker.adapters.model import Gradients, Model
 from platoon_like.worker.connection import Connection
 from platoon_like.worker.data.steps import Steps
 
-AGREEMENT_STEPS = 30  # that it is a mean over; with ten, a passing dip ends the warm-up too soon
-TENSORS = 256  # the largest, since a note has no room for all
-EVERY_STEP_UNTIL, RAREST = 200, 20  # and after that ever more rarely
 FEWEST_TIMED, TIMING_MEMORY = 15, 200  # steps
 
 
@@ -51,7 +48,7 @@ class Meter:
         """For its note, if the agreement is due."""
         if not (self._measures and gradients):
             return []
-        due = self._step % min(1 + self._step // EVERY_STEP_UNTIL, RAREST) == 0
+        due = self._step % warmup.rarity(self._step) == 0
         return gradients.squares(TENSORS) if due else []
 
     def after_the_mean(self, gradients: Gradients | None, notes: list[Note]) -> None:

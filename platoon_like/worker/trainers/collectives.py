@@ -27,8 +27,7 @@ COLLECTIVE = re.compile(r"(?i).gather|gather.|all_reduce|reduce_scatter|all_to_a
 def refusal(what: str) -> UsageError:
     return UsageError(
         f"{what} needs DDP's collectives, and workers do not wait for each other. Do without it, "
-        "or take platoon_like out of the script and start that with torchrun. "
-        "`platoon-like torchrun` is to run such scripts, and does not exist yet"
+        "or take platoon_like out of the script and start that with `platoon-like torchrun`"
     )
 
 

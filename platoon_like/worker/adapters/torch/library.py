@@ -8,6 +8,7 @@ import os
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -69,7 +70,7 @@ def set_random_state(state: list[torch.Tensor], device: str) -> None:
         torch.cuda.set_rng_state(state[1], device)
 
 
-def is_dense(value: object) -> bool:
+def is_dense(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 

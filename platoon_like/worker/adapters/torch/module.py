@@ -23,7 +23,7 @@ class ModuleModel:
         self.user_model = module
         self.optimizers = Optimizers(optimizers, state) if optimizers else None
         self._groups_checked = [0] * len(optimizers)
-        tensors = _named_tensors(module)
+        tensors = self.tensors()
         named = local_names(map(_plain, local), tensors)
         shared = {id(tensor) for name, tensor in tensors.items() if name not in named}
         self._local = {name for name in named if id(tensors[name]) not in shared}
@@ -39,8 +39,11 @@ class ModuleModel:
     def unoptimized(self) -> str | None:
         return next((name for name, tensor in self._strays if tensor.requires_grad), None)
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return named_tensors(self.user_model)
+
     def survey(self) -> Survey:
-        tensors = _named_tensors(self.user_model)
+        tensors = self.tensors()
         frozen = {
             name: tensors.pop(name) for name in list(tensors) if name in self._frozen_versions
         }
@@ -181,7 +184,7 @@ def _plain(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def _named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and persistent buffers, under the names that a fresh model would load."""
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     named = {name: t for name, t in module.state_dict(keep_vars=True).items() if id(t) in own}

@@ -1,0 +1,1 @@
+"""`platoon-like torchrun`."""

@@ -1,0 +1,1 @@
+"""A rank of `platoon-like torchrun`: an unchanged script, under real DDP."""

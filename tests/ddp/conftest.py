@@ -1,0 +1,35 @@
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).with_name("scripts")
+
+
+class Commands:
+    """Both commands, for a script in `scripts/` and the cases that it is to run."""
+
+    def __init__(self, lab):
+        self.lab = lab
+        self._flags = ["--standalone", "--local-addr=127.0.0.1", "--monitor-interval=0.1"]
+        self._flags += ["--nproc-per-node", 2]
+        lab.env |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+    def theirs(self, script, *cases):
+        return self.lab.python(
+            "-m", "torch.distributed.run", *self._flags, SCRIPTS / script, *cases
+        )
+
+    def ours(self, script, *cases, flags=()):
+        own = ["--run-dir", self.lab.dir, *flags]
+        return self.lab.cli("torchrun", *self._flags, *own, SCRIPTS / script, *cases)
+
+
+@pytest.fixture
+def commands(lab):
+    return Commands(lab)
+
+
+@pytest.fixture
+def gpu_commands(gpu_lab):
+    gpu_lab.env["ON_GPU"] = "1"
+    return Commands(gpu_lab)
