@@ -239,10 +239,16 @@ def sentence_transformers():
     loss = losses.MultipleNegativesRankingLoss(model, gather_across_devices=True)
     args = st.SentenceTransformerTrainingArguments(**arguments(learning_rate=0.1))
     data = Dataset.from_list(halves)
-    trainer = st.SentenceTransformerTrainer(model, args, data, data, loss)
-    before = trainer.evaluate()["eval_loss"]
-    trainer.train()
-    return before, trainer.evaluate()["eval_loss"]
+
+    def loss_of_all():
+        one, other = (model.encode(list(data[key]), convert_to_tensor=True) for key in halves[0])
+        return nn.functional.cross_entropy(
+            20 * model.similarity(one, other).cpu(), torch.arange(128)
+        ).item()
+
+    before = loss_of_all()
+    st.SentenceTransformerTrainer(model, args, data, loss=loss).train()
+    return before, loss_of_all()
 
 
 results = {}
