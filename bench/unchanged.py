@@ -31,6 +31,7 @@ class Result(NamedTuple):
     step_seconds: float
     whole_seconds: float
     switched_at: int | None
+    last_line: str
 
 
 def train(
@@ -50,7 +51,8 @@ def train(
         switch = (
             json.loads(summary.read_text())["sync"]["switched_at"] if summary.exists() else None
         )
-    result = Result(float(found[1]), float(found[2]) / steps, whole, switch)
+    last_line = "".join(done.stderr.splitlines()[-1:])
+    result = Result(float(found[1]), float(found[2]) / steps, whole, switch, last_line)
     print(f"{line}: {result}", file=sys.stderr)
     return result
 
@@ -86,7 +88,7 @@ def steps() -> None:
         "allreduce": lambda: train(f"{OURS} --rule allreduce", steps=400),
         "measuring": lambda: train(OURS, steps=400, source=agreeing),
         "no communication": lambda: train(TORCHRUN, steps=400, source=apart),
-        "switched": lambda: train(f"{OURS} --set sync.warmup=1", steps=400, source=SOURCE),
+        "switched": lambda: train(f"{OURS} --set sync.warmup=1", steps=400),
     }
     turns = [{name: way().step_seconds for name, way in ways.items()} for _ in range(TURNS)]
     for ours, theirs in [
