@@ -40,6 +40,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.auto_tau:
             texts["tau"] += " (auto)"
         text = " ".join(f"{key}={value}" for key, value in texts.items())
+        if self.staying and not self.warming_up:
+            return f"with DDP ({self.staying})"
         if self.warming_up:
             why = f" ({self.staying})" if self.staying else ""
             return f"warming up by allreduce{why}, then {text}"

@@ -19,7 +19,7 @@ from platoon_like.worker.ddp.writes import Writes
     [
         ("--tau 4 --nproc_per=2 a.py --tau 9 --t 1", "--nproc_per=2 a.py --tau 9 --t 1"),
         ("-r 3 --tau=4 -m -c x.toml a.b -- -c", "-r 3 -m a.b -- -c"),
-        ("--standalone --set a=1 --tau 4 --set=b=2 a.py", "--standalone a.py"),
+        ("--standalone -cx --set a=1 --tau 4 --set=b=2 a.py", "--standalone a.py"),
     ],
 )
 def test_our_flags_are_those_before_the_script(line, theirs):
@@ -61,7 +61,7 @@ def test_agreement_is_that_of_the_ranks_whole_gradients(passes):
     gradients = 0.3 + torch.randn(4, passes, 20_000, generator=generator)
     samples = []
     for own in gradients:
-        meter = Meter([weight := torch.zeros(20_000, requires_grad=True)])
+        meter = Meter([weight := torch.zeros(20_000, requires_grad=True)], lambda seconds: None)
         for done in range(passes):
             meter.begin_pass()
             (weight @ own[done]).backward()

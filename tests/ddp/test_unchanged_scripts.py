@@ -49,7 +49,9 @@ def switched(lab):
 @pytest.mark.parametrize("tau", [1, 1000])
 def test_the_habits_of_ddp_scripts_work_after_the_switch(commands, tau):
     cases = [case for case in ON_ANY_DEVICE if tau == 1 or "compiled" not in case]
-    run = commands.ours("switched.py", *cases, flags=[*AT_ONCE, f"--tau={tau}"])
+    commands.lab.env["CUDA_VISIBLE_DEVICES"] = "8,9"  # which torchrun deals out, and nobody uses
+    flags = [*AT_ONCE, f"--tau={tau}", *["--virtual-local-rank"] * (tau > 1)]
+    run = commands.ours("switched.py", *cases, flags=flags)
     assert passed(run) == cases
     assert "too far behind" not in run.err
 
@@ -75,8 +77,11 @@ def test_a_run_that_stays_has_torchruns_weights_and_says_why(commands, lab):
     assert run.err.endswith("the rule is allreduce, so the run stayed with DDP\n")
 
 
-def test_a_run_that_leaves_tells_what_it_has_gained(commands, lab):
-    run = commands.ours("chosen.py", "noise", flags=["--set=sync.worth=0"]).ends()
+def test_a_run_that_leaves_tells_what_it_has_gained(commands, double_lab):
+    """Its center is on an imaginary GPU."""
+    lab, flags = double_lab, ["--set=sync.worth=0", "--set=sync.center=cuda:0"]
+    run = commands.ours("chosen.py", "noise", flags=flags).ends()
+    assert lab.summary["center"] == "cuda:0"
     assert "equal weights and optimizers: (False, False)" in run.out
     step, summary = lab.summary["sync"]["switched_at"], lab.summary
     assert 30 < step < 70

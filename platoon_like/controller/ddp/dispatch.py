@@ -22,6 +22,8 @@ from platoon_like.run.summary import State, StepSeconds, Summary
 from platoon_like.system import shared_memory
 from platoon_like.system.process import Process
 
+STARTING = "the script has yet to train"
+
 
 class Dispatcher(Part):
     def __init__(self, run: RunDir, address: Address, launcher: Process) -> None:
@@ -37,7 +39,7 @@ class Dispatcher(Part):
         self._reason: str | None = None
         self._seconds = 0.0
         self._reporter = DDPReporter(self._context, self.summary)
-        self._be_with_ddp(NO_DDP)
+        self._be_with_ddp(STARTING, for_good=False)
         self._reporter.start(resumed=False)
 
     @property
@@ -62,6 +64,9 @@ class Dispatcher(Part):
     def end(self, state: State, reason: str) -> None:
         self.tick()
         self._state, self._reason = state, reason
+        if staying := self._settings.staying:
+            is_plain = staying == STARTING and state == "finished"
+            self._be_with_ddp(NO_DDP if is_plain else staying, for_good=True)
         for member in self._roster.training():
             self._roster.move(member, Status.GONE)
         self._reporter.end()
@@ -132,7 +137,7 @@ class Dispatcher(Part):
             case messages.GetSettings():
                 return self._settings.sync
             case messages.Stays():
-                self._be_with_ddp(request.reason or NO_DDP)
+                self._be_with_ddp(request.reason or NO_DDP, request.for_good)
                 self._reporter.stays(request.reason or NO_DDP, request.for_good)
             case messages.Switched():
                 settings = self._settings
@@ -143,7 +148,7 @@ class Dispatcher(Part):
                 self._reporter.timed()
             case messages.Returned():
                 self._reporter.returned(self._settings.switched_at, request.step, request.reason)
-                self._be_with_ddp(request.reason)
+                self._be_with_ddp(request.reason, for_good=True)
             case messages.Remark():
                 self._log.warn(request.text)
             case messages.TorchrunEnded():
@@ -156,7 +161,9 @@ class Dispatcher(Part):
         roster, rank = self._roster, request.rank
         if rank is None or not 0 <= rank < roster.size:
             raise Error("this run is torchrun's, and takes no Worker")
-        if (earlier := roster.members[rank]).began:  # torchrun has restarted them all
+        if (earlier := roster.members[rank]).process.alive():
+            raise Error(f"rank {rank} is process {earlier.process.pid}")  # and this, its child
+        if earlier.began:  # torchrun has restarted them all
             roster.move(earlier, Status.GONE)
             roster.replace(earlier)
             if rank == 0:
@@ -181,8 +188,8 @@ class Dispatcher(Part):
         self._center = CenterOwner(self._context, where, None)
         return self._center
 
-    def _be_with_ddp(self, reason: str) -> None:
+    def _be_with_ddp(self, reason: str, for_good: bool) -> None:
         self.close()
         settings = self._settings
-        settings.warming_up = self._config.sync.rule != "allreduce"
+        settings.warming_up = not for_good
         settings.staying, settings.switched_at = reason, None

@@ -74,4 +74,5 @@ class DDPReporter(Reporter):
             return f"{why}, so it is an ordinary torchrun job"
         if why:
             return f"{why}, so the run {verb} with DDP{self._apart_from}"
-        return summary.gain or f"the run left DDP at step {summary.sync.switched_at:,}"
+        left = f"the run left DDP at step {summary.sync.switched_at:,}"
+        return summary.gain or f"{left}, with too few steps on one side to time them"

@@ -1,5 +1,6 @@
 """This process becomes torchrun, with a controller beside it and our bootstrap in its ranks."""
 
+import argparse
 import contextlib
 import os
 import subprocess
@@ -13,7 +14,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from platoon_like.config.entries import Entry
-from platoon_like.config.schema import Config
+from platoon_like.config.schema import MAX_WORKERS, Config
 from platoon_like.errors import Error, UsageError
 from platoon_like.ipc import environment, messages
 from platoon_like.ipc.channel import Channel
@@ -29,9 +30,9 @@ ENDING_SECONDS = 10
 def launch(run: RunDir, arguments: list[str], file: Sequence[Entry], flags: Sequence[Entry]) -> int:
     """`arguments` are torchrun's, and so is the exit status that it returns."""
     parsed = torchrun.get_args_parser().parse_args(arguments)
-    config = config_for(torchrun.determine_local_world_size(parsed.nproc_per_node), file, flags)
-    if torchrun.parse_min_max_nnodes(parsed.nnodes)[1] > 1:
-        _say("the job is on several machines, so the run stays with DDP")
+    config = config_for(_ranks(parsed), file, flags)
+    if reason := _out_of_reach(parsed):
+        _say(f"{reason}, so the run stays with DDP")
         return int(_torchrun(arguments).state != "finished")
     with run.locked() as lock:
         controller = _start_controller(run, config, lock)
@@ -45,6 +46,24 @@ def launch(run: RunDir, arguments: list[str], file: Sequence[Entry], flags: Sequ
                 environment.kill_ranks(str(run))
             _end(run, controller, ending)
     return int(ending.state != "finished")
+
+
+def _ranks(parsed: argparse.Namespace) -> int:
+    try:
+        ranks: int = torchrun.determine_local_world_size(parsed.nproc_per_node)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if not 1 <= ranks <= MAX_WORKERS:
+        raise UsageError(f"--nproc-per-node must be from 1 to {MAX_WORKERS}, not {ranks}")
+    return ranks
+
+
+def _out_of_reach(parsed: argparse.Namespace) -> str | None:
+    if set(parsed.nnodes.split(":")) != {"1"}:
+        return "the job is on several machines"
+    if parsed.run_path and parsed.start_method == "fork":
+        return "forked ranks do not run our bootstrap"
+    return None
 
 
 def _start_controller(run: RunDir, config: Config, lock: int) -> subprocess.Popen[bytes]:

@@ -13,11 +13,11 @@ from platoon_like.worker.connection import Connection
 class RankConnection(Connection):
     ANSWER_SECONDS = 30
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, rank: int) -> None:
         self._silent = False  # the controller has failed to answer, and is asked no more
         run = RunDir(os.environ[environment.TORCHRUN])
         try:
-            super().__init__(run, device, int(os.environ["LOCAL_RANK"]))
+            super().__init__(run, device, rank)
         except SystemExit:
             raise Error("it has ended") from None
 

@@ -65,13 +65,17 @@ class Elastic(Phase):
         return self._model.is_in(module)
 
     def begin_forward(self) -> None:
-        self._weights.train()
+        self._weights.begin_forward()
+
+    def end_forward(self) -> None:
+        self._weights.end_forward()
 
     def begin_backward(self, ddp: DDP, wrapped: Wrapped) -> None:
-        self._weights.train(stepping=wrapped.syncs)
+        self._weights.go_on()
 
     def end_pass(self, ddp: DDP) -> Phase:
         self._pace.count_pass()
+        self._weights.go_on()
         if self._returning:
             is_due = self._pace.passes >= self._review_at
             return self.give_way(self._returning) if is_due else self
@@ -85,7 +89,7 @@ class Elastic(Phase):
                 return
             self._optimizers.append(optimizer)
             self._weights.fail("the script has begun to use another optimizer")
-        self._weights.train(stepping=True)
+        self._weights.go_on(stepping=True)
 
     def end_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._optimizers:
@@ -98,9 +102,8 @@ class Elastic(Phase):
         connection, own = self._connection, collectives or self._collectives
         if not self._weights.failure:
             self._weights.look()
-        steps = own.gather(
-            self._tally.steps - self._first_step, int
-        )  # and all have seen the center
+        taken = self._tally.steps - self._first_step
+        steps = own.gather(taken, int)  # after which all have seen the center
         self._weights.close()
         equalize(own, self._model.tensors(), self._optimizers)
         self._tally.keep_times()

@@ -8,7 +8,7 @@ import functools
 import heapq
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -41,14 +41,15 @@ def agreement(samples: Sequence[Sample]) -> float | None:
 class Meter:
     """For one DDP module's parameters."""
 
-    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor], charge: Callable[[float], None]) -> None:
+        """`charge` is told the seconds that its hooks take."""
+        self._charge = charge
         self._tensors: list[Any] = heapq.nlargest(TENSORS, parameters, torch.numel)
         self._zero = torch.zeros((), device=self._tensors[0].device)
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._own: dict[int, torch.Tensor] | None = None  # norms, during a pass
         self._squares: tuple[torch.Tensor, torch.Tensor] | None = None  # as in Sample
         self._used: list[int] = []
-        self.seconds = 0.0  # spent in the hooks
 
     def begin_pass(self) -> None:
         if not self._hooks:
@@ -86,7 +87,7 @@ class Meter:
         if self._own is not None:
             began = time.perf_counter()
             self._own[index] = self._norm(tensor.grad)
-            self.seconds += time.perf_counter() - began
+            self._charge(time.perf_counter() - began)
 
     def _norm(self, gradient: torch.Tensor | None) -> torch.Tensor:
         if not is_dense(gradient):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
@@ -21,6 +22,16 @@ class Wrapped:
         self.syncs = False  # whether its latest forward pass was outside `no_sync()`
         self.awaited = False  # whether the backward pass of that has yet to begin
         self.trains_in_eval_mode = False
+
+    def is_being_trained(self, ddp: DDP) -> bool:
+        """By the backward pass under way, which `autograd.grad` does not, and so DDP ignores."""
+        trained = (t for t in ddp.module.parameters() if t.requires_grad and id(t) in self.averaged)
+        try:
+            return any(
+                torch._C._will_engine_execute_node(get_gradient_edge(t).node) for t in trained
+            )
+        except RuntimeError:  # `autograd.grad` was asked for that very parameter
+            return False
 
 
 class DDPModel(ModuleModel):

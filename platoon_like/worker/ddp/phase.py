@@ -27,6 +27,9 @@ class Phase:
     def begin_forward(self) -> None:
         """One that trains."""
 
+    def end_forward(self) -> None:
+        """One that has gradients."""
+
     def begin_backward(self, ddp: DDP, wrapped: Wrapped) -> None:
         """It is a pass if `wrapped.syncs`."""
 

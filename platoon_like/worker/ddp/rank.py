@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from platoon_like.worker.ddp.model import Wrapped
 from platoon_like.worker.ddp.phase import Phase
 from platoon_like.worker.ddp.tally import Tally
 from platoon_like.worker.ddp.warmup import Warmup, first_obstacle
+from platoon_like.worker.ddp.weights import HAND_IN
 
 STEPS_WITHOUT_DDP = 10  # before the run says that there is none
 
@@ -47,7 +49,7 @@ class Rank:
             collectives = Collectives(ddp)
             self._phase = self._phase.give_way("the script wraps another model", collectives)
             self._wrapped[ddp] = Wrapped(ddp)
-            problem = self._connect(str(ddp.device))
+            problem = self._connect(str(ddp.device), collectives.rank)
             if self._tally:
                 problem = first_obstacle(self._tally.connection)
             problem = collectives.first(problem)
@@ -98,8 +100,14 @@ class Rank:
             self._phase.end_step(optimizer)
 
     def shows_center_in(self, module: torch.nn.Module) -> bool:
-        busy = self._in_call or self._in_backward or self._in_step
-        return not busy and self._phase.shares(module) and self._thread == threading.get_ident()
+        if not self._phase.shares(module):
+            return False
+        is_own_thread = self._thread == threading.get_ident()
+        if not (is_own_thread or self._in_call or threading.current_thread().name == HAND_IN):
+            warnings.warn(
+                "another thread sees this rank's own weights, not the center", stacklevel=1
+            )
+        return is_own_thread and not (self._in_call or self._in_backward or self._in_step)
 
     @contextlib.contextmanager
     def looking(self) -> Iterator[None]:
@@ -120,10 +128,10 @@ class Rank:
         self._wrapped.clear()
         self._steps_without_ddp = STEPS_WITHOUT_DDP
 
-    def _connect(self, device: str) -> str | None:
+    def _connect(self, device: str, rank: int) -> str | None:
         """Returns why it could not."""
         try:
-            self._tally = self._tally or Tally(RankConnection(device))
+            self._tally = self._tally or Tally(RankConnection(device, rank))
         except Error as error:
             return f"a rank cannot reach the controller ({error})"
         return None
@@ -131,7 +139,7 @@ class Rank:
     def _count_a_step_without_ddp(self) -> None:
         self._steps_without_ddp += 1
         if self._steps_without_ddp == STEPS_WITHOUT_DDP:
-            self._connect("cpu")
+            self._connect("cpu", int(os.environ.get("RANK", 0)))
             if self._tally:
                 self._tally.connection.stay(None)
 
@@ -146,6 +154,8 @@ class Rank:
 
     def _await_backward(self, ddp: DDP, wrapped: Wrapped, output: object) -> None:
         if self._phase.follows_passes:
+            with self._calling():
+                self._phase.end_forward()
             wrapped.awaited = True
             for tensor in _tensors(output):
                 if tensor.grad_fn:
@@ -153,7 +163,7 @@ class Rank:
 
     @untraced
     def _begin_backward(self, ddp: DDP, wrapped: Wrapped) -> None:
-        if not wrapped.awaited or self._in_call:
+        if not wrapped.awaited or self._in_call or not wrapped.is_being_trained(ddp):
             return
         wrapped.awaited, wrapped.trains_in_eval_mode = False, not ddp.module.training
         self._in_backward = True

@@ -37,6 +37,7 @@ class Tally:
         self._stepped: set[int]  # the optimizers that have, in the latest step
         self.steps = self.examples = 0  # in this process
         self._field: str | None = None  # of the slot, that the time of a step goes to
+        self._began = 0.0  # the step under way
         self.time_ddp()
 
     def time_ddp(self) -> None:

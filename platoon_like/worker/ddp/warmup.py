@@ -27,6 +27,7 @@ from platoon_like.worker.ddp.writes import Writes
 
 FIRST_REVIEW = 3  # passes
 FEWEST_STEPS = 2  # by when each of several optimizers has had its turn
+NO_PASS = "no backward pass has gone through a tensor that the DDP module returns"
 NO_OPTIMIZER = "no PyTorch optimizer has stepped the weights that DDP averages"
 
 
@@ -77,6 +78,10 @@ class Warmup(Phase):
         with self._measuring():
             self._times_written += sum(writes.take().new_weights for writes in self._writes) > 0
 
+    def end_forward(self) -> None:
+        with self._measuring():
+            self._mark()
+
     def begin_backward(self, ddp: DDP, wrapped: Wrapped) -> None:
         with self._measuring():
             if wrapped.syncs and ddp not in self._modules:
@@ -103,8 +108,9 @@ class Warmup(Phase):
                     self._optimizers[optimizer] = trained
             meters = (self._meters[ddp] for ddp in self._optimizers.get(optimizer, ()))
             self._samples += filter(None, (meter.take() for meter in meters))
-            for writes in self._writes if self._is_due else ():
-                writes.mark()
+            self._mark()
+        if not self._passes and self._tally.steps == self._first_step + AGREEMENT_STEPS:
+            self._connection.stay(NO_PASS, for_good=False)
 
     def give_way(self, reason: str, collectives: Collectives | None = None) -> Phase:
         self._pause()
@@ -126,15 +132,20 @@ class Warmup(Phase):
             yield
         except Exception as error:
             self._obstacle = self._obstacle or describe(error)
-        for meter in self._meters.values():
-            began, meter.seconds = began - meter.seconds, 0.0
         self._tally.leave_out(time.perf_counter() - began)
 
     def _add(self, ddp: DDP, wrapped: Wrapped) -> None:
         named = ddp.module.named_parameters()
         parameters = {name: tensor for name, tensor in named if id(tensor) in wrapped.averaged}
-        self._modules[ddp], self._meters[ddp] = wrapped, Meter(list(parameters.values()))
+        self._modules[ddp], self._meters[ddp] = (
+            wrapped,
+            Meter(list(parameters.values()), self._tally.leave_out),
+        )
         self._writes.append(Writes(parameters))
+
+    def _mark(self) -> None:
+        for writes in self._writes if self._is_due else ():
+            writes.mark()
 
     def _pause(self) -> None:
         for meter in self._meters.values():

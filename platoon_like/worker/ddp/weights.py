@@ -6,6 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -26,13 +27,20 @@ from platoon_like.worker.settings import LiveSettings
 
 OWN_WRITES = "the script keeps changing its weights between steps"
 WRITES_APART = 20  # passes, for two writes not to be a habit
-POLL_SECONDS = 0.05
+HAND_IN, POLL_SECONDS = "platoon-like-hand-in", 0.05  # a thread
 LATE = "a rank was too far behind, so the script has seen a center without its latest steps"
 
 
 def describe(error: Exception) -> str:
     """As a reason to be with DDP. Advice on attach() does not apply here."""
     return Problem.of(error).message.partition("; ")[0].partition(". Convert")[0]
+
+
+class Look(NamedTuple):
+    """It lasts until the rank trains again."""
+
+    own: HostWeights
+    written: Written  # by the script before it, and so still in the model
 
 
 class SharedWeights:
@@ -51,14 +59,14 @@ class SharedWeights:
         self._replica = Replica(connection, self.settings, model, survey, center)
         if connection.rank == 0:
             self._replica.transfer(Op.PUSH)
-            if self._replica.exchange(Op.EXCHANGE, 0.5):
+            if self._replica.exchange(Op.EXCHANGE, 0.5):  # of equal values, which it checks
                 raise Error("the model holds NaN or infinity")
         self._writes = Writes(model.tensors())
-        self._aside: HostWeights | None = None  # its own, while the model holds the center
-        self._written, self._written_at = Written(), -WRITES_APART
+        self._look: Look | None = None
+        self._written_at = -WRITES_APART  # the pass
         self._unsent = self._syncs_seen = 0
         self._lock, self._closed = threading.RLock(), threading.Event()
-        self._idle_since: float | None = None  # unless an optimizer is about to step
+        self._is_stepping, self._trained_at = False, time.monotonic()
         self.failure: str | None = None
 
     def start(self) -> None:
@@ -66,49 +74,54 @@ class SharedWeights:
         with self._changing():
             self._replica.transfer(Op.PULL)
             self.settings.follow(self.model.optimizers)
-        threading.Thread(target=self._serve, name="platoon-like-hand-in", daemon=True).start()
+        threading.Thread(target=self._serve, name=HAND_IN, daemon=True).start()
 
-    def train(self, stepping: bool = False) -> None:
+    def begin_forward(self) -> None:
         with self._changing():
-            self._idle_since = None if stepping else time.monotonic()
-            written, self._written = self._written | self._writes.take(), Written()
-            aside, self._aside = self._aside, None
-            if aside and not self.failure:
-                self._replica.prepare()
-                self._replica.copy_in(aside, keep=written.names)
-                torch.clear_autocast_cache()
-            if written.new_weights and not self.failure:
-                self._pass_on_writes()
+            self._resume()
+
+    def end_forward(self) -> None:
+        """No step may follow, as after the last batches of an accumulation."""
+        with self._changing():
+            if not self._look:
+                self._writes.mark()
+
+    def go_on(self, stepping: bool = False) -> None:
+        """With a backward pass or an optimizer's step, which need its own weights."""
+        with self._changing():
+            self._is_stepping |= stepping
+            self._trained_at = time.monotonic()
+            if self._look:
+                self._resume()
+                self._writes.mark()
 
     def end_step(self) -> None:
-        diverged = None
         with self._changing():
+            self._is_stepping, self._trained_at = False, time.monotonic()
             self._unsent += 1
             self.settings.refresh()
             if self._unsent >= self.settings.tau or self.pace.is_looked_at:
-                diverged = self._hand_in()
+                self._hand_in()
             self._writes.mark()
-            self._idle_since = time.monotonic()
-        if diverged:
-            raise diverged
 
     def look(self) -> None:
         with self._changing():
             if self.failure:
                 self._remark(f"the script has seen one rank's own weights, because {self.failure}")
-            if self._aside or self.failure:
+            if self._look or self.failure:
                 return
             self._hand_in_between_steps()
-            written = self._writes.since_the_mark()
-            if all(t.name in written.names for t in self._replica.layout.tensors if t.trained):
+            written, tensors = self._writes.since_the_mark(), self._replica.layout.tensors
+            if all(tensor.name in written.names for tensor in tensors if tensor.trained):
                 return
             self._await_all_work()
-            self._aside, self._written = self._replica.copy_out(), written
+            self._look = Look(self._replica.copy_out(), written)
             self._replica.transfer(Op.PULL)
             if written.names:
-                others = {tensor.name for tensor in self._replica.layout.tensors} - written.names
-                self._replica.copy_in(self._aside, keep=others)
-            self._writes.mark()
+                self._replica.copy_in(
+                    self._look.own, keep={t.name for t in tensors} - written.names
+                )
+            self._writes.mark(exactly=True)
             torch.clear_autocast_cache()
 
     def fail(self, reason: str) -> None:
@@ -119,6 +132,7 @@ class SharedWeights:
         """The model keeps what it holds."""
         with self._changing():
             self._hand_in_between_steps()
+        with self._changing():
             self._closed.set()
             self.pace.leave()
             self.settings.end_gain()
@@ -132,24 +146,38 @@ class SharedWeights:
             except Exception as error:
                 self.fail(describe(error))
 
-    def _hand_in(self) -> Error | None:
-        """Returns the error to raise, if the weights have diverged."""
+    def _resume(self) -> None:
+        look, self._look, self._trained_at = self._look, None, time.monotonic()
         if self.failure:
-            return None
-        diverged, slot = None, self._slot
+            return
+        written = self._writes.take()
+        if look:
+            written |= look.written
+            self._replica.prepare()
+            self._replica.copy_in(look.own, keep=written.names)
+            torch.clear_autocast_cache()
+        if written.new_weights:
+            self._pass_on_writes()
+
+    def _hand_in(self) -> None:
+        if self.failure:
+            return
         if self._unsent:
-            self._replica.measure()
-            diverged = self._replica.exchange(Op.EXCHANGE, self.settings.alpha)
-            total = native.add(self._connection.block.address_of("all_syncs"), 1)
-            slot.syncs += 1
-            slot.staleness = total - 1 - self._syncs_seen
-            self._syncs_seen, self._unsent = total, 0
+            self._exchange()
         self.pace.hand_in()
-        return diverged
+
+    def _exchange(self) -> None:
+        self._replica.measure()
+        if self._replica.exchange(Op.EXCHANGE, self.settings.alpha):
+            raise Error(f"the weights of rank {self._connection.rank} hold NaN or infinity")
+        total = native.add(self._connection.block.address_of("all_syncs"), 1)
+        self._slot.syncs += 1
+        self._slot.staleness = total - 1 - self._syncs_seen
+        self._syncs_seen, self._unsent = total, 0
 
     def _hand_in_between_steps(self) -> None:
         """An exchange would spoil what the script has written."""
-        if self._unsent and not (self._aside or self._writes.since_the_mark().names):
+        if self._unsent and not (self._look or self._writes.since_the_mark().names):
             self._hand_in()
             self._writes.renew()
         elif not self.failure:
@@ -177,7 +205,7 @@ class SharedWeights:
         while not self._closed.wait(POLL_SECONDS):
             if self.pace.is_awaited:
                 with self._changing():
-                    now, since = time.monotonic(), self._idle_since
-                    waits = since is not None and now > since + 2 * self.pace.step_seconds
+                    idle = time.monotonic() - self._trained_at
+                    waits = not self._is_stepping and idle > 2 * self.pace.step_seconds
                     if waits and not self._closed.is_set():
                         self._hand_in_between_steps()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 SAMPLES = 32  # of each tensor, since a write through `.data` leaves no other trace
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Written(NamedTuple):
@@ -24,9 +25,12 @@ class Writes:
         self._addresses: list[int] = []
         self._views: list[torch.Tensor] = []
         self._mark: tuple[list[int], torch.Tensor] | None = None
+        self._is_exact = False
         self._touched: set[str] = set()  # between the two steps before, as by a clamp
 
-    def mark(self) -> None:
+    def mark(self, exactly: bool = False) -> None:
+        """To be exact it reads the whole model, which is too slow for every step."""
+        self._is_exact = exactly
         self._mark = self._read()
 
     def renew(self) -> None:
@@ -50,7 +54,9 @@ class Writes:
         counts = zip(self._names, versions, old_versions, strict=True)
         touched, changed = {name for name, now, was in counts if now != was}, set[str]()
         if not torch.equal(samples, old_samples := old_samples.to(samples)):
-            parts = torch.split((samples != old_samples).cpu(), list(map(len, self._views)))
+            parts = torch.split(
+                (samples != old_samples).cpu(), 1 if self._is_exact else list(map(len, self._views))
+            )
             changed = {name for name, part in zip(self._names, parts, strict=True) if part.any()}
         names = changed | (touched - self._touched)
         if 2 * len(changed & self._parameters) > len(self._parameters):
@@ -58,12 +64,20 @@ class Writes:
         return Written(frozenset(names), bool(changed & self._parameters)), touched
 
     def _read(self) -> tuple[list[int], torch.Tensor]:
+        versions = [tensor._version for tensor in self._tensors]
+        if self._is_exact:
+            return versions, torch.stack(list(map(_checksum, self._tensors)))
         if (addresses := [tensor.data_ptr() for tensor in self._tensors]) != self._addresses:
             self._addresses, self._views = addresses, list(map(_spaced, self._tensors))
-        return [tensor._version for tensor in self._tensors], torch.cat(self._views).nan_to_num()
+        return versions, torch.cat(self._views).nan_to_num()
 
 
 def _spaced(tensor: torch.Tensor) -> torch.Tensor:
     """A view of evenly spaced elements. An odd stride keeps them out of one column."""
     count = min(SAMPLES, tensor.numel())
-    return tensor.detach().as_strided([count], [tensor.numel() // count - 1 | 1])
+    return tensor.detach().as_strided([count], [(tensor.numel() // count - 1) | 1])
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    bits = tensor.detach().as_strided([tensor.numel()], [1]).view(INTEGERS[tensor.element_size()])
+    return bits.sum(dtype=bits.dtype).long()

@@ -219,6 +219,45 @@ def what_cannot_go_on_goes_back_to_ddp():
         assert alike(t for state in optimizer.state.values() for t in state.values())
 
 
+def writes_win_after_leftover_batches_and_in_one_row():
+    model, optimizer = wrapped()
+    train(model, optimizer, 9)
+    model.eval()
+    model.module[0].weight.data[-1, -1] = 7  # which no sample has
+    loss_of(model.train()).backward()
+    assert model.module[0].weight[-1, -1] == 7
+    for p in model.parameters():
+        p.data.fill_(0.25)
+    assert (flat(model.state_dict().values()) == 0.25).all()
+
+
+def one_rank_takes_an_input_gradient_and_saves_during_an_accumulation():
+    model, optimizer = wrapped()
+    for steps in (2, 9):
+        train(model, optimizer, steps)
+        if RANK == 0:
+            torch.autograd.grad(model(x := torch.ones(2, 4, requires_grad=True)).sum(), x)
+    loss_of(model).backward()
+    if RANK == 0:
+        model.state_dict()
+    dist.barrier()
+    train(model, optimizer, 2)
+    has_left_ddp(model)
+
+
+def a_rollback_after_nan():
+    model, optimizer = wrapped()
+    train(model, optimizer, 9)
+    good = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+    (loss_of(model) * torch.nan).backward()
+    optimizer.step()
+    model.load_state_dict(good[0])
+    optimizer.load_state_dict(good[1])
+    train(model, optimizer, 15)
+    assert flat(model.parameters()).isfinite().all()
+    assert alike(model.parameters())
+
+
 def synchronised_batch_norm():
     model, optimizer = wrapped(nn.SyncBatchNorm(16))
     train(model, optimizer, 9)
