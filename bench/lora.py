@@ -1,7 +1,7 @@
-"""workers/finetune.py with two CPU workers, beside the same script under torchrun.
+"""workers/finetune.py with two CPU workers, beside its DDP form under both torchruns.
 
 The learning rate is the argument, or else the best of RATES under torchrun on a seed of its own.
-The two then take turns, seed by seed.
+They then take turns, seed by seed.
 """
 
 import json
@@ -16,10 +16,13 @@ from typing import NamedTuple
 
 SCRIPT = Path(__file__).parent.parent / "workers/finetune.py"
 RATES, TUNING_SEED, SEEDS = (0.01, 0.02, 0.04), 1, (2, 3, 4)
-TORCHRUN = "-m torch.distributed.run --standalone --nproc-per-node 2 {script} --ddp_backend gloo "
+DDP = (
+    "--standalone --nproc-per-node 2 {script} --ddp_backend gloo --ddp_find_unused_parameters false"
+)
 LAUNCHERS = {
-    "torchrun": TORCHRUN + "--ddp_find_unused_parameters false",
-    "platoon_like": "-m platoon_like run {script} --devices cpu,cpu --",
+    "torchrun": f"-m torch.distributed.run {DDP}",
+    "platoon-like torchrun": f"-m platoon_like torchrun {DDP}",
+    "platoon-like run": "-m platoon_like run {script} --devices cpu,cpu --",
 }
 
 
@@ -31,7 +34,7 @@ class Result(NamedTuple):
 
 def train(launcher: str, rate: float, seed: int) -> Result:
     lines = SCRIPT.read_text().splitlines(keepends=True)
-    kept = (line for line in lines if launcher != "torchrun" or "platoon_like" not in line)
+    kept = (line for line in lines if "torchrun" not in launcher or "platoon_like" not in line)
     arguments = f"--use_cpu --output_dir out --learning_rate {rate} --seed {seed}"
     command = f"{LAUNCHERS[launcher].format(script=SCRIPT.name)} {arguments}".split()
     with tempfile.TemporaryDirectory() as folder:
@@ -46,7 +49,8 @@ def train(launcher: str, rate: float, seed: int) -> Result:
         history = json.loads(Path(folder, "out/trainer_state.json").read_text())["log_history"]
     last = {key: value for entry in history for key, value in entry.items()}
     result = Result(seconds, last["train_runtime"], last["eval_loss"])
-    print(f"{launcher}, rate {rate}, seed {seed}: {result}", file=sys.stderr)
+    said = [line for line in done.stderr.splitlines() if "DDP" in line or "lockstep" in line]
+    print(f"{launcher}, rate {rate}, seed {seed}: {result}", *said[-1:], file=sys.stderr)
     return result
 
 

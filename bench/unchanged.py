@@ -80,17 +80,25 @@ def examples() -> None:
 
 
 def steps() -> None:
-    """A run that switches is made to do so at once, and one that stays has equal batches."""
+    """Each is timed from its 100th step. Ranks with equal batches agree, and so keep measuring."""
+
+    def timed(command: str, source: str = SOURCE, then: str = "pass") -> float:
+        at_100 = f"    if _ == 99: dist.barrier(); began = time.perf_counter(); {then}\n"
+        source = source.replace(LAST_LINE, LAST_LINE + at_100)
+        source = source.replace("model.eval()", "dist.barrier(); model.eval()")
+        return train(command, steps=300, source=source).step_seconds
+
     agreeing = SOURCE.replace("args.seed * ranks + rank", "args.seed")
-    apart = SOURCE.replace("loss = model(", "loss = model.module(")
-    ways: dict[str, Callable[[], Result]] = {
-        "torchrun": lambda: train(TORCHRUN, steps=400),
-        "allreduce": lambda: train(f"{OURS} --rule allreduce", steps=400),
-        "measuring": lambda: train(OURS, steps=400, source=agreeing),
-        "no communication": lambda: train(TORCHRUN, steps=400, source=apart),
-        "switched": lambda: train(f"{OURS} --set sync.warmup=1", steps=400),
+    ways: dict[str, Callable[[], float]] = {
+        "allreduce": lambda: timed(f"{OURS} --rule allreduce"),
+        "torchrun": lambda: timed(TORCHRUN),
+        "measuring": lambda: timed(OURS, agreeing),
+        "switched": lambda: timed(f"{OURS} --set sync.warmup=1"),
+        "no communication": lambda: timed(
+            TORCHRUN, then="model.require_backward_grad_sync = False"
+        ),
     }
-    turns = [{name: way().step_seconds for name, way in ways.items()} for _ in range(TURNS)]
+    turns = [{name: way() for name, way in ways.items()} for _ in range(TURNS)]
     for ours, theirs in [
         ("allreduce", "torchrun"),
         ("measuring", "torchrun"),

@@ -112,4 +112,5 @@ if rank == 0:
     print(f"held-out loss {total / HELD_OUT:.4f} nats a byte, after {seconds:.2f} s")
     if args.save:
         torch.save(model.module.state_dict(), args.save)
+dist.barrier()
 dist.destroy_process_group()

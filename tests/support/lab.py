@@ -17,7 +17,9 @@ ROOT = Path(__file__).parents[2]
 TIMEOUT = 120
 
 PRELUDE = '''
-import gc; gc.set_threshold(100_000)  # or collections take a quarter of a large import
+import atexit, gc
+gc.set_threshold(100_000)  # or collections take much of a large import's time
+atexit.register(gc.freeze)  # and of the exit's
 import json, os, signal, sys, time, traceback
 from pathlib import Path
 import numpy as np

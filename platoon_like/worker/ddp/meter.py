@@ -19,6 +19,8 @@ from platoon_like.config.warmup import TENSORS
 from platoon_like.worker.adapters.torch.library import is_dense
 from platoon_like.worker.adapters.torch.optimizer import untraced
 
+SMALLEST = 0.1  # of the mean size, for a vector to be measured
+
 
 class Sample(msgspec.Struct, array_like=True):
     """Of one step, with a number for each tensor."""
@@ -38,13 +40,20 @@ def agreement(samples: Sequence[Sample]) -> float | None:
     return statistics.fmean(mean[usable] / own[usable], used[usable].tolist())
 
 
+def _largest(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A hook costs as much on a bias as on a matrix, and a bias weighs next to nothing."""
+    found = heapq.nlargest(TENSORS, parameters, torch.numel)
+    least = SMALLEST * sum(map(torch.numel, found)) / len(found)
+    return [tensor for tensor in found if tensor.numel() >= least or tensor.dim() > 1]
+
+
 class Meter:
     """For one DDP module's parameters."""
 
     def __init__(self, parameters: Sequence[torch.Tensor], charge: Callable[[float], None]) -> None:
         """`charge` is told the seconds that its hooks take."""
         self._charge = charge
-        self._tensors: list[Any] = heapq.nlargest(TENSORS, parameters, torch.numel)
+        self._tensors: list[Any] = _largest(parameters)
         self._zero = torch.zeros((), device=self._tensors[0].device)
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._own: dict[int, torch.Tensor] | None = None  # norms, during a pass

@@ -144,8 +144,11 @@ class Warmup(Phase):
         self._writes.append(Writes(parameters))
 
     def _mark(self) -> None:
-        for writes in self._writes if self._is_due else ():
-            writes.mark()
+        for writes in self._writes:
+            if self._is_due:
+                writes.mark()
+            else:
+                writes.forget()
 
     def _pause(self) -> None:
         for meter in self._meters.values():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-SAMPLES = 32  # of each tensor, since a write through `.data` leaves no other trace
+SAMPLES = 16  # of each tensor, since a write through `.data` leaves no other trace
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -33,6 +33,10 @@ class Writes:
         self._is_exact = exactly
         self._mark = self._read()
 
+    def forget(self) -> None:
+        """Until the next mark, no write is the script's own."""
+        self._mark = None
+
     def renew(self) -> None:
         """Move the mark, if there is one, past a write of ours."""
         self._mark = self._mark and self._read()
@@ -41,10 +45,11 @@ class Writes:
         return self._compare()[0]
 
     def take(self) -> Written:
-        """The same, as training goes on. Until the next mark, no write is the script's own."""
+        """The same, as training goes on. It forgets the mark."""
         if not self._mark:
             return Written()
-        (written, self._touched), self._mark = self._compare(), None
+        written, self._touched = self._compare()
+        self.forget()
         return written
 
     def _compare(self) -> tuple[Written, set[str]]:

@@ -21,9 +21,9 @@ def show(model):
 def gradients_that_agree():
     model, optimizer = wrapped(nn.BatchNorm1d(16))
     x = torch.arange(32.0).view(8, 4).sin()
-    for _ in range(STEPS):
+    for _ in range(260):  # so that the run comes to measure more rarely
         optimizer.zero_grad()
-        (model(x + torch.randn(8, 4) / 100) - 100 * x[:, :1]).square().mean().backward()
+        (model(x + torch.randn(8, 4) / 100) - 1e4 * x[:, :1]).square().mean().backward()
         optimizer.step()
     show(model)
 
