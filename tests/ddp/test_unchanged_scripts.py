@@ -64,8 +64,11 @@ def test_they_work_on_gpus(gpu_commands):
 
 def test_a_run_that_stays_has_torchruns_weights_and_says_why(commands, lab):
     expected = commands.theirs("chosen.py", *STAYING).ends().out
-    run = commands.ours("chosen.py", *STAYING, "noise", flags=["--set=sync.worth=1"]).ends()
-    assert run.out == f"{expected}equal weights and optimizers: (True, True)\npassed: noise\n"
+    cases = [*STAYING, "a_logged_mean", "noise"]
+    run = commands.ours("chosen.py", *cases, flags=["--set=sync.worth=1"]).ends()
+    assert run.out.startswith(expected)
+    assert "equal weights and optimizers: (True, True)" in run.out
+    assert "the script's own collectives make the ranks wait" in run.err
     assert [reason for reason in STAYING.values() if reason not in log_of(lab)] == []
     ending = r"DDP's all-reduce costs \d+% of a step here, so the run stayed with DDP, apart from"
     assert re.search(ending, run.err.splitlines()[-1])
@@ -83,6 +86,7 @@ def test_a_run_that_leaves_tells_what_it_has_gained(commands, double_lab):
     run = commands.ours("chosen.py", "noise", flags=flags).ends()
     assert lab.summary["center"] == "cuda:0"
     assert "equal weights and optimizers: (False, False)" in run.out
+    assert "collectives" not in run.err
     step, summary = lab.summary["sync"]["switched_at"], lab.summary
     assert 30 < step < 70
     assert f"leaving DDP at step {step}, because noise dominates" in run.err
@@ -96,8 +100,12 @@ def test_a_run_that_leaves_tells_what_it_has_gained(commands, double_lab):
 
 def test_commands_a_restart_and_the_loss_of_the_controller(commands, lab):
     lab.env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or gloo may find its old addresses
+    (lab.folder / "finish").touch()
+    commands.theirs("endless.py", "until_told").ends()
+    (lab.folder / "finish").unlink()
     run = commands.ours("endless.py", "until_told", flags=[*AT_ONCE, "--max-restarts=1"])
     switched(lab)
+    assert "resumed at step 10" in run.out
     assert lab.client.set(tau=3, alpha=0.25)["tau"] == 3
     saved = weights.read(Path(lab.client.save()["path"]))
     assert sorted(saved) == ["0.bias", "0.weight", "2.bias", "2.weight"]
@@ -113,7 +121,7 @@ def test_commands_a_restart_and_the_loss_of_the_controller(commands, lab):
     (lab.folder / "fail").touch()
     until(lambda: [w["restarts"] for w in lab.client.status()["workers"]] == [1, 1])
     until(lambda: len(lab.events("warmed-up")) == 2)
-    assert "resumed at step" in run.out
+    assert run.out.count("resumed at step") == 4
 
     os.kill(lab.events("start")[0]["pid"], signal.SIGKILL)
     (lab.folder / "finish").touch()

@@ -44,7 +44,7 @@ class Rank:
         """A new DDP module begins a new warm-up."""
         with self.looking():
             construct(ddp, *args, **kwargs)
-            if dist.get_world_size(ddp.process_group) != int(os.environ["WORLD_SIZE"]):
+            if dist.get_world_size(ddp.process_group) != int(os.environ.get("WORLD_SIZE", 0)):
                 return
             collectives = Collectives(ddp)
             self._phase = self._phase.give_way("the script wraps another model", collectives)

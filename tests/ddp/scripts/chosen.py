@@ -3,6 +3,7 @@
 import zlib
 
 import torch
+import torch.distributed as dist
 from common import RANK, alike, flat, loss_of, network, run, train, wrapped
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -68,6 +69,13 @@ def an_unknown_gain():
     model = DDP(network())
     train(model, torch.optim.Adadelta(model.parameters()), STEPS)
     show(model)
+
+
+def a_logged_mean():
+    model, optimizer = wrapped()
+    for _ in range(STEPS + 60):
+        train(model, optimizer, 1)
+        dist.all_reduce(torch.ones(1))
 
 
 def noise():
