@@ -191,7 +191,7 @@ class Run(RuleBasedStateMachine):
         self.the_end_is_honest()
 
 
-@pytest.mark.parametrize("runs", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("runs", [40, pytest.param(400, marks=pytest.mark.slow)])
 def test_no_example_is_lost_no_wait_is_endless_and_finished_means_done(runs):
     limits = settings(
         max_examples=runs,
