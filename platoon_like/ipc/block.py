@@ -64,9 +64,9 @@ class Slot(ctypes.Structure):
         # Under `platoon-like torchrun`:
         ("passes", c_int64),  # backward passes since the switch that DDP would have averaged
         ("handed_in", c_int64),  # those whose work the center has
+        ("written_at", c_int64),  # the latest after which the script has written to its weights
         ("ddp_step_seconds", c_double),
         ("switched_step_seconds", c_double),
-        ("_padding", c_char * 8),
         ("_spans", c_int64 * 2 * MAX_UNTRAINED),  # a ring
         ("note", SharedNote),  # for the others, with its latest gradients
     )

@@ -21,7 +21,7 @@ class Pace:
         self._slots = list(block.slots[: connection.size])
         self._timeout_seconds, self._lead = timeout_seconds, LEAD
         slot.passes, slot.handed_in = 0, -1  # the step that follows the switch is yet to come
-        block.looked_at, block.review_at = -NEVER, NEVER
+        slot.written_at, block.looked_at, block.review_at = -NEVER, -NEVER, NEVER
 
     @property
     def passes(self) -> int:
@@ -70,11 +70,19 @@ class Pace:
         The center then stays as it is until the slowest has seen it too.
         """
         self._block.looked_at, self._lead = max(self._block.looked_at, passes := self.passes), 0
-        patience = LOOK_SECONDS + LOOK_STEPS * self.step_seconds
-        return self._wait(lambda slot: slot.handed_in >= passes, patience)
+        return self._wait(lambda slot: slot.handed_in >= passes, self._patience)
+
+    def await_all_writes(self) -> None:
+        """Until it has written too, or has gone on, another rank may be looking at the center."""
+        self._slot.written_at = passes = self.passes
+        self._wait(lambda slot: slot.written_at >= passes or slot.passes > passes, self._patience)
 
     def leave(self) -> None:
         self._slot.passes = self._slot.handed_in = NEVER
+
+    @property
+    def _patience(self) -> float:
+        return LOOK_SECONDS + LOOK_STEPS * self.step_seconds
 
     def _wait(self, is_there: Callable[[Slot], bool], seconds: float) -> bool:
         began, waited = time.perf_counter(), 0.0

@@ -191,6 +191,7 @@ class SharedWeights:
         self._written_at, self._unsent = self.pace.passes, 0
         self.pace.hand_in()
         self._await_all_work()
+        self.pace.await_all_writes()
         self._replica.transfer(Op.PUSH)
 
     def _await_all_work(self) -> None:

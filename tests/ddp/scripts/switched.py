@@ -222,6 +222,7 @@ def what_cannot_go_on_goes_back_to_ddp():
 def writes_win_after_leftover_batches_and_in_one_row():
     model, optimizer = wrapped()
     train(model, optimizer, 9)
+    time.sleep(0.5 * (RANK == 0))  # the other must not put its write into what this one sees
     model.eval()
     model.module[0].weight.data[-1, -1] = 7  # which no sample has
     loss_of(model.train()).backward()
