@@ -16,6 +16,9 @@
 run_dir=runs/$SLURM_JOB_ID
 host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
+# As torchrun's --shutdown-timeout, which older versions refuse. It would kill the run after 30 s.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110
+
 # The warning goes to torchrun on each node, which passes it on. This shell does not get it.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node 1 --max-restarts 3 \

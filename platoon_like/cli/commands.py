@@ -110,8 +110,8 @@ def torchrun(arguments: Arguments = None) -> None:
     ours, theirs = parse(arguments or [])
     flags = _flags(None, None, ours.rule, ours.alpha, ours.tau, None, ours.set)
     file = entries.from_file(ours.config) if ours.config else []
-    with viewing(directory := RunDir(ours.run_dir) if ours.run_dir else RunDir.fresh()):
-        raise typer.Exit(launch(directory, theirs, file, flags))
+    directory = RunDir(ours.run_dir) if ours.run_dir else RunDir.fresh()
+    raise typer.Exit(launch(directory, theirs, file, flags, viewing))
 
 
 @app.command()

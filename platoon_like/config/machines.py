@@ -92,16 +92,19 @@ def require_supported(config: Config) -> None:
 
 
 def require_same(configs: list[str]) -> None:
-    """Takes each machine's, as TOML."""
+    if found := difference(configs):
+        raise UsageError(f"{found}; give every machine the same config")
+
+
+def difference(configs: list[str]) -> str | None:
+    """The first, in words. It takes each machine's config, as TOML."""
     first, *others = (_values(resolve.load(text)) for text in configs)
     for machine, other in enumerate(others, 1):
         for key in sorted({*first, *other} - {*OWN_KEYS}):
             theirs, ours = (setting(values.get(key, "not set")) for values in (other, first))
             if theirs != ours:
-                raise UsageError(
-                    f"{key} is {theirs} on machine {machine} and {ours} on machine 0; "
-                    "give every machine the same config"
-                )
+                return f"{key} is {theirs} on machine {machine} and {ours} on machine 0"
+    return None
 
 
 def with_own_keys(config: Config, own: Config) -> Config:

@@ -112,7 +112,9 @@ def _defaults(chosen: Mapping[str, Entry], earlier: Config | None) -> dict[str, 
         strength = {"sync.alpha": recipe.ALPHA}
         tau = 1 if values.get("run.deterministic") else "auto"
         warmup = earlier.sync.warmup if earlier and earlier.sync.rule == "auto" else "auto"
-        others = {"sync.tau": tau, "sync.warmup": warmup}
+        others = {"sync.tau": tau, "sync.warmup": warmup, "cluster.bits": "auto"}
+    if (others | values).get("cluster.bits", 32) != 32:
+        others["cluster.every"] = 1
     return others if chosen.keys() & STRENGTHS else others | strength
 
 

@@ -172,6 +172,7 @@ class Stop(Struct, frozen=True):
 
 class Cluster(Struct, frozen=True):
     every: Annotated[_Count, Meta(description="a whole number of steps, at least 1")] = 4
+    bits: Annotated[Literal[1, 32, "auto"], Meta(description='1, 32 or "auto"')] = 32
     timeout_seconds: Seconds = 60.0
 
 

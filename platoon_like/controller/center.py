@@ -21,6 +21,7 @@ from platoon_like.run.checkpoint import Checkpoint
 from platoon_like.run.weights import HostWeights
 
 LOCK_SECONDS = 5
+JOIN_COPIES = 2 + 1 / 3  # the latest mean, a snapshot, and a slice of what is unsent
 
 
 class CenterOwner(Part):
@@ -60,8 +61,9 @@ class CenterOwner(Part):
     def _planes(self) -> int:
         return self.rule.planes(self._config.sync.outer[1])
 
-    def size_for(self, layout: Layout) -> int:
-        return layout.size * self._planes
+    def room_for(self, layout: Layout) -> int:
+        """The bytes that the center takes on its device, with what joins keep beside it."""
+        return math.ceil(layout.size * (self._planes + JOIN_COPIES * self._machines.several))
 
     def admit(self, layout: Layout) -> Handle | None:
         """Make the center and return its handle or, if there is one, check the model against it."""
@@ -73,7 +75,7 @@ class CenterOwner(Part):
             raise UsageError(f"its model differs from the checkpoint's: {difference}")
         if not (self._origin or best.fits(self._run.best, layout)):
             raise UsageError(f"its model differs from the one in {self._run.best}")
-        self._center = self.placement.build(self.size_for(layout), self._planes)
+        self._center = self.placement.build(layout.size * self._planes, self._planes)
         self.layout, self.location = layout, self.handle.location
         self._restore()
         return self.handle

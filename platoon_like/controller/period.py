@@ -19,8 +19,10 @@ class AutoTau:
         self._before: dict[int, WorkerSummary] = {}
         self._cost: float | None = None  # of an exchange, in steps
 
-    def update(self, workers: Iterable[WorkerSummary]) -> int | None:
-        """Takes those who are training. Returns τ, if they have exchanged enough since the last."""
+    def update(self, workers: Iterable[WorkerSummary], elsewhere: int = 0) -> int | None:
+        """Takes those who are training, and how many other machines have. Returns τ, if they have
+        exchanged enough since the last.
+        """
         now = {worker.pid: worker for worker in workers}
         self._before = before = {pid: self._before.get(pid, worker) for pid, worker in now.items()}
         if not now or any(now[pid].syncs - before[pid].syncs < EXCHANGES for pid in now):
@@ -30,7 +32,7 @@ class AutoTau:
             return None
         cost = self._combine(costs)
         self._cost = cost if self._cost is None else MEMORY * self._cost + (1 - MEMORY) * cost
-        return best_period(self._cost, len(now))
+        return best_period(self._cost, len(now) + elsewhere)
 
 
 def best_period(cost: float, workers: int) -> int:

@@ -44,7 +44,8 @@ class LiveSettings(Part):
     def measure(self, training: Iterable[WorkerSummary]) -> None:
         """Choose τ, if it is "auto"."""
         block, in_force = self._block, self.sync.measures_tau and not self.warming_up
-        tau = self._auto_tau.update(training if in_force else ())
+        machines = self._roster.machines
+        tau = self._auto_tau.update(training if in_force else (), machines.size - machines.own)
         if tau and tau != block.measured_tau:
             block.measured_tau = tau
             block.notify()

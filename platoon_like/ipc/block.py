@@ -64,9 +64,11 @@ class Slot(ctypes.Structure):
         # Under `platoon-like torchrun`:
         ("passes", c_int64),  # backward passes since the switch that DDP would have averaged
         ("handed_in", c_int64),  # those whose work the center has
+        ("looks_at", c_int64),  # the latest after which it has waited for all the ranks' work
         ("written_at", c_int64),  # the latest after which the script has written to its weights
         ("ddp_step_seconds", c_double),
         ("switched_step_seconds", c_double),
+        ("_padding", c_char * 56),
         ("_spans", c_int64 * 2 * MAX_UNTRAINED),  # a ring
         ("note", SharedNote),  # for the others, with its latest gradients
     )
@@ -119,7 +121,9 @@ class Block(ctypes.Structure):
         ("streams", c_int64),  # whether the data is a stream, of which each rank has its own share
         ("looked_at", c_int64),  # under torchrun, the latest pass at which a rank took the center
         ("review_at", c_int64),  # and the pass at which one wants to talk to the others
-        ("_padding", c_char * 8),
+        ("pass_limit", c_int64),  # on several machines, the last pass that a rank may yet finish
+        ("parted", c_int64),  # and whether they have stopped talking
+        ("_padding", c_char * 56),
         # Written by the controller.
         ("changes", c_int64),
         ("halt", c_int64),
@@ -150,7 +154,7 @@ class Block(ctypes.Structure):
         ("others_note", SharedNote),
         ("_note_padding", c_char * 40),
         ("group", c_int16 * MAX_WORKERS),  # the ranks in lockstep, longest-serving first
-        ("slots", Slot * (MAX_WORKERS + 1)),  # with one for the validator
+        ("slots", Slot * (MAX_WORKERS + 1)),  # the last: a validator, or torchrun's other machines
     )
 
     @classmethod

@@ -8,6 +8,7 @@ from platoon_like.center.integrity import Finding
 from platoon_like.center.layout import Layout
 from platoon_like.center.passes import Turn
 from platoon_like.center.store import Handle
+from platoon_like.config.machines import Machines
 from platoon_like.config.settings import Settings
 from platoon_like.config.warmup import Evidence
 from platoon_like.errors import Error, UsageError
@@ -296,8 +297,14 @@ class Exited(FromWorker, frozen=True):
     last_words: str
 
 
+class Located(FromWorker, frozen=True):
+    """Under torchrun, as are the next five: the machines that the ranks are on. → None"""
+
+    machines: Machines
+
+
 class Stays(FromWorker, frozen=True):
-    """Under torchrun, as are the next five: why the ranks are with DDP. → None"""
+    """Why they are with DDP. → None"""
 
     reason: str | None  # unless the script has no DDP module
     for_good: bool
@@ -312,6 +319,8 @@ class Switched(FromWorker, frozen=True):
 
 class Timed(FromWorker, frozen=True):
     """They have timed enough steps since, and go on. → None"""
+
+    one_bit: bool = False  # the machines have come to send that
 
 
 class Returned(FromWorker, frozen=True):
@@ -369,6 +378,6 @@ Data = Epoch | Compare | ClaimBatch | AwaitBatches
 Validation = OfferValidation | Validated | GetResults
 Training = Round | Data | Validation | FirstStep | Report | GetSettings | Saved
 Command = Status | Valid | Save | Stop | Set | Custom
-News = Stays | Switched | Timed | Returned | Remark
+News = Located | Stays | Switched | Timed | Returned | Remark
 Launching = Started | Exited | TorchrunEnded
 Request = Launching | Connect | Configure | Arrival | Training | Idle | Leave | News | Command

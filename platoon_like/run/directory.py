@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import secrets
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +25,12 @@ from platoon_like.system import disk
 
 STARTUP_SECONDS = 60
 LOCK_SECONDS = 5  # for a run that has just been killed to let go of its directory
+LEASE_SECONDS = 100  # for NFS to drop the lock of a machine that has died, which takes it 90
 RESERVE_BYTES = 1 << 18  # room for the last summary, should the disk fill up
+
+
+class InUse(UsageError):
+    """Another run has the directory."""
 
 
 class RunDir:
@@ -93,7 +99,7 @@ class RunDir:
             partial.write_bytes(os.urandom(RESERVE_BYTES))  # zeros might be compressed away
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[int]:
+    def locked(self, wait: bool = True) -> Iterator[int]:
         """Keep other runs out, for as long as the descriptor that it yields is open anywhere."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -101,11 +107,8 @@ class RunDir:
         except OSError as error:
             raise UsageError(f"cannot use {self} as a run directory: {error.strerror}") from None
         with lock:
-            deadline = time.monotonic() + LOCK_SECONDS
-            while not _try_lock(lock, fcntl.LOCK_EX) or ((live := self.address()) and live.live()):
-                if time.monotonic() > deadline:
-                    raise UsageError(f"the run in {self} is still live; stop it first")
-                time.sleep(0.05)
+            if not (self._take(lock) or (wait and self._await(lock))):
+                raise InUse(f"the run in {self} is still live; stop it first")
             yield lock.fileno()
 
     def used(self) -> bool:
@@ -179,6 +182,25 @@ class RunDir:
         if self._published() and not self.address():
             return replace(summary, state="interrupted", reason="a copy of a run that was live")
         return replace(summary, state="failed", reason="the controller died")
+
+    def _take(self, lock: IO[bytes]) -> bool:
+        return _try_lock(lock, fcntl.LOCK_EX) and not ((found := self.address()) and found.live())
+
+    def _await(self, lock: IO[bytes]) -> bool:
+        """A controller that is not live here may have died with its machine."""
+        if self._retry(lock, LOCK_SECONDS):
+            return True
+        if not (address := self.address()) or address.live():
+            return False
+        waiting = f"waiting up to {LEASE_SECONDS} s for {address.host} to let go of {self}"
+        print(f"platoon-like: {waiting}", file=sys.stderr)
+        return self._retry(lock, LEASE_SECONDS - LOCK_SECONDS)
+
+    def _retry(self, lock: IO[bytes], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not (taken := self._take(lock)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return taken
 
     def _published(self) -> Address | None:
         try:

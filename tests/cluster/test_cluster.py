@@ -9,33 +9,37 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from lab import ROOT
+from msgspec.structs import replace
 
 from platoon_like import Error
 from platoon_like.center.layout import Layout, Tensor
 from platoon_like.center.locks import Locks
 from platoon_like.center.native import Op
 from platoon_like.center.store import Center
-from platoon_like.config import resolve
+from platoon_like.cluster import link
+from platoon_like.config import entries, resolve
 from platoon_like.config.machines import Machines, require_same
 from platoon_like.config.schema import Config, Sync
-from platoon_like.controller.cluster import link, network
+from platoon_like.controller.cluster import network
 from platoon_like.controller.cluster.messages import Contribution, Stage, State
-from platoon_like.controller.cluster.plan import Action, Plan
+from platoon_like.controller.cluster.plan import WHOLE_EVERY, Action, Plan
 from platoon_like.controller.lifecycle import Ending
+from platoon_like.controller.period import AutoTau
+from platoon_like.ipc.address import Address
 from platoon_like.ipc.notes import Note
 from platoon_like.launcher import torchrun
+from platoon_like.run import directory
 from platoon_like.system import shared_memory
 from platoon_like.worker.data.orders import MachineShare, Shuffled
 
 NOTE = Note(weight=1, examples=1, batch=1, round_at=9, rates=[], eta=None)
 
 
-def said(*messages, steps=0, syncs=0, note=None):
-    return Contribution(list(messages), 0, steps, syncs, note)
+def said(*messages, steps=0, syncs=0, note=None, one_bit=False):
+    return Contribution(list(messages), 0, steps, syncs, note, one_bit)
 
 
 def started(workers, lockstep=False):
@@ -54,12 +58,64 @@ def test_machines_are_joined_by_the_runs_steps_and_weigh_as_their_workers():
     assert plan.next([said(steps=90, syncs=3), said(steps=30, syncs=1)]) is Action.NOTHING
 
 
-def test_a_machine_that_is_done_weighs_nothing_once_its_work_is_in():
+def test_a_machine_that_is_done_holds_nobody_back_and_still_sends_the_rest_of_its_work():
     plan = started([1, 1])
     assert plan.next([said(steps=8, syncs=1), said(State(Stage.OVER), syncs=1)]) is Action.JOIN
     assert plan.shares == [0.5, 0.5]
     assert plan.next([said(State(Stage.OVER), steps=9, syncs=2), said(syncs=1)]) is Action.FINISH
-    assert plan.shares == [1, 0]
+    assert plan.shares == [1, 0.5]
+
+
+def test_the_first_join_is_whole_and_so_is_one_now_and_then_if_any_machine_wants_one_bit():
+    plan, whole = started([1, 1]), []
+    for join in range(2 * WHOLE_EVERY + 1):
+        counts = {"steps": 4 * (join + 1), "syncs": join + 1}
+        assert plan.next([said(**counts), said(**counts, one_bit=join != 7)]) is Action.JOIN
+        whole += [join] * plan.whole
+    assert whole == [0, 7, WHOLE_EVERY, 2 * WHOLE_EVERY]
+
+
+@pytest.mark.parametrize(
+    ("given", "bits", "every"),
+    [
+        ({}, 32, 4),
+        ({"sync.rule": "auto"}, "auto", 1),
+        ({"sync.rule": "auto", "cluster.bits": 32}, 32, 4),
+        ({"sync.rule": "auto", "cluster.every": 3}, "auto", 3),
+        ({"cluster.bits": 1}, 1, 1),
+    ],
+)
+def test_joins_that_may_have_one_bit_are_made_at_every_step(given, bits, every):
+    cluster = resolve.resolve([entries.checked(*pair) for pair in given.items()]).cluster
+    assert (cluster.bits, cluster.every) == (bits, every)
+
+
+def test_the_period_counts_the_workers_of_other_machines():
+    def tau(own, elsewhere):
+        chooser, workers = AutoTau(in_rounds=False), range(own)
+        for n in (0, 10):
+            counts = {"steps": n, "syncs": n, "train_seconds": n, "sync_seconds": n}
+            chosen = chooser.update(
+                [mock.Mock(pid=r, wait_seconds=0, **counts) for r in workers], elsewhere
+            )
+        return chosen
+
+    assert tau(1, 7) == tau(8, 0) < tau(1, 0)
+
+
+@pytest.mark.parametrize("is_taken", [True, False])
+def test_a_dead_machines_lock_is_awaited(tmp_path, monkeypatch, capsys, is_taken):
+    monkeypatch.setattr(directory, "LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(directory, "LEASE_SECONDS", 60 if is_taken else 0.2)
+    run = directory.RunDir(tmp_path)
+    with contextlib.ExitStack() as held:
+        held.enter_context(run.locked())
+        run.publish(replace(Address.new(tmp_path), host="dead"))
+        if is_taken:  # once the wait has been announced
+            monkeypatch.setattr(directory, "print", lambda *_, **__: held.close(), raising=False)
+        with contextlib.nullcontext() if is_taken else pytest.raises(Error, match="still live"):
+            run.locked().__enter__()
+    assert is_taken or "for dead to let go" in capsys.readouterr().err
 
 
 def test_gradients_wait_for_every_machine_that_still_averages():
@@ -124,7 +180,7 @@ def test_a_machine_with_another_version_is_refused_by_name():
 def test_the_slurm_template_requeues_an_interrupted_run(tmp_path, state):
     """With stand-ins for the commands that it calls."""
     commands = {
-        "srun": 'echo "$@"; exit 1',
+        "srun": 'echo "$@" "$TORCH_ELASTIC_SHUTDOWN_TIMEOUT s"; exit 1',
         "scontrol": '[ "$1" = show ] && printf "a\\nb\\n" || echo "$@"',
         "platoon-like": f"""echo '{{"state": "{state}"}}'""",
     }
@@ -135,6 +191,7 @@ def test_the_slurm_template_requeues_an_interrupted_run(tmp_path, state):
     template = ROOT / "scripts/slurm-nodes.sbatch"
     job = subprocess.run(["bash", template], env=env, capture_output=True, text=True)
     assert "--rdzv-endpoint a:29400" in job.stdout and "--run-dir runs/7 --resume" in job.stdout
+    assert "110 s" in job.stdout
     assert (job.returncode, "requeue 7" in job.stdout) == (1, state == "interrupted")
 
 
@@ -197,15 +254,15 @@ def test_a_join_that_comes_while_a_worker_takes_its_weights_reaches_it_once(
         ("DefaultCPUAllocator: can't allocate memory", False),
     ],
 )
-def test_only_a_failure_of_the_link_is_blamed_on_another_machine(monkeypatch, text, blamed):
-    monkeypatch.setattr(link.dist, "all_reduce", mock.Mock(side_effect=RuntimeError(text)))
+def test_only_a_failure_of_the_link_is_blamed_on_another_machine(text, blamed):
     with pytest.raises(Error if blamed else RuntimeError) as raised:
-        link.Link.sum(mock.Mock(), torch.ones(1))
+        link.Link._run(mock.Mock(), mock.Mock(side_effect=RuntimeError(text)))
     assert ("another machine is gone" in str(raised.value)) == blamed
 
 
 def test_the_networks_thread_reports_its_own_errors_as_they_are(monkeypatch):
-    monkeypatch.setattr(link, "Link", mock.Mock(side_effect=RuntimeError("CUDA error 700")))
+    failing = mock.Mock(side_effect=RuntimeError("CUDA error 700"))
+    monkeypatch.setattr(link.Link, "between_controllers", failing)
     monkeypatch.setattr(network.threading, "Thread", mock.Mock())
     context = mock.MagicMock(roster=mock.Mock(machines=Machines([1, 1])))
     block = mock.MagicMock(**{"summing.wait_for.side_effect": SystemExit})

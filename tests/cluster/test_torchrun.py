@@ -16,6 +16,7 @@ from safetensors.numpy import load_file
 from safetensors.torch import load_file as load_tensors
 
 from platoon_like import Client, Error
+from platoon_like.controller.cluster.plan import WHOLE_EVERY
 
 slow = pytest.mark.slow
 
@@ -92,7 +93,9 @@ def trained(lab):
 
 
 def test_machines_of_different_sizes_make_one_run(lab, job):
-    job.start(COUNTING, [1, 2], stop__epochs=3, sync__tau=1, sync__alpha=0.5).ends()
+    job.start(
+        COUNTING, [1, 2], "--set=cluster.bits=1", stop__epochs=3, sync__tau=1, sync__alpha=0.5
+    ).ends()
     assert trained(lab) == dict.fromkeys(range(600), 3)
     sizes, seeds, leads, weights, scores = zip(
         *(lab.value(f"end-{r}") for r in range(3)), strict=True
@@ -192,6 +195,7 @@ def test_early_stopping_ends_all_machines(lab, job):
 def test_torchrun_resumes_after_a_machine_is_killed_and_no_example_is_lost(lab, job, victim):
     settings = {"restarts": 3, "stop__epochs": 2, "user__size": 3000, "user__pause": 0.02}
     settings |= {"sync__tau": 1, "sync__alpha": 0.5}
+    settings |= {"cluster__bits": 1 if victim == "machine" else 32}
     if victim != "controller":  # or torchrun does not admit an agent in place of another
         lab.env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     job.start(COUNTING, [1, 1], "--resume", **settings)
@@ -207,7 +211,8 @@ def test_torchrun_resumes_after_a_machine_is_killed_and_no_example_is_lost(lab, 
     job.ends()
     assert "resumed at" in job.agents[0].err and "resumed at" in job.agents[1].err
     counts = trained(lab)
-    assert len(counts) == 3000 and min(counts.values()) == 2 and counts.total() < 6000 + 300
+    assert len(counts) == 3000 and min(counts.values()) == 2
+    assert counts.total() < 6000 + (5 * WHOLE_EVERY if victim == "machine" else 0) + 300
     assert lab.summary["examples"] == pytest.approx(6000, abs=100)
     assert load_file(lab.dir / "center.safetensors")["seen"].min() > 0.3  # one time gives 0.25
 

@@ -1,3 +1,4 @@
+import socket
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,17 @@ class Commands:
     def ours(self, script, *cases, flags=()):
         own = ["--run-dir", self.lab.dir, *flags]
         return self.lab.cli("torchrun", *self._flags, *own, SCRIPTS / script, *cases)
+
+    def on_machines(self, ranks, script, *cases, flags=()):
+        """An agent for each, with that many `ranks`. They are given the same directory."""
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = server.getsockname()[1]
+        common = f"--nnodes={len(ranks)} --master-addr=127.0.0.1 --master-port={port}".split()
+        common += ["--run-dir", self.lab.dir, *flags, SCRIPTS / script, *cases]
+        return [
+            self.lab.cli("torchrun", f"--node-rank={node}", f"--nproc-per-node={own}", *common)
+            for node, own in enumerate(ranks)
+        ]
 
 
 @pytest.fixture

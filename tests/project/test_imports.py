@@ -16,6 +16,7 @@ LAYERS = [
     {"client", "huggingface", "lightning"},
     {"launcher"},
     {"controller", "worker"},
+    {"cluster"},
     {"run"},
     {"ipc"},
     {"config"},

@@ -95,5 +95,9 @@ await_passes = _bind(_releasing_gil, "await_passes", c_uint32, c_void_p, c_uint3
 serve = _bind(_releasing_gil, "serve", None, c_void_p)
 order = _bind(_keeping_gil, "order", None, c_void_p)
 await_stripes = _bind(_releasing_gil, "await_stripes", c_uint32, c_void_p, c_uint32)
+encode = _bind(_releasing_gil, "encode", None, c_void_p, c_void_p, c_void_p, c_int64)
+decode = _bind(
+    _releasing_gil, "decode", None, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64
+)
 add = _bind(_keeping_gil, "add", c_int64, c_void_p, c_int64)
 replace = _bind(_keeping_gil, "replace", c_bool, c_void_p, c_int64, c_int64)

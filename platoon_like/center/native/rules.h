@@ -87,7 +87,7 @@ template <class F>
 struct Join : Update<F, X | C | M | X0, C | M, NOTHING> {
     static INLINE void update(Element<F>& e, const Params&) {
         auto mean = F::widen(e.x), correction = pick(mean != e.x0, mean - e.x0, typename F::Center(0));
-        e.c += correction;
+        e.c = pick(e.c == e.x0, mean, e.c + correction);  // centers at rest get the same bits
         e.m += correction;
     }
 };

@@ -1,9 +1,8 @@
 """What the controller's loop tells the other machines, and what it does with their news."""
 
-import socket
-
 from msgspec.structs import replace
 
+from platoon_like.cluster.timer import ONE_BIT, JoinTimer
 from platoon_like.config import resolve
 from platoon_like.controller.cluster import messages
 from platoon_like.controller.cluster.messages import AnyMessage, News, Report, Stage, State
@@ -55,6 +54,9 @@ class Cluster(Coordinator):
     def tick(self) -> None:
         if self._network and not self._network.parted.is_set():
             self._report()
+            chosen = self._network.sends_one_bit and self._config.cluster.bits == "auto"
+            if chosen and self._is_new(JoinTimer, True):
+                self._log.inform(ONE_BIT)
 
     def receive(self) -> None:
         self._others.await_gradients = bool(self._network and self._network.awaited)
@@ -89,8 +91,7 @@ class Cluster(Coordinator):
         if lifecycle.reason and self._is_new(messages.Stop, asked_at):
             self._post(messages.Stop(lifecycle.reason, asked_at > 0))
         if state.stage > Stage.STARTING and self._is_new(messages.Model, True):
-            host = None if self._center.location == "host" else socket.gethostname()
-            self._post(messages.Model(self._center.layout, resolve.dump(self._config), host))
+            self._post(messages.Model(self._center.layout, resolve.dump(self._config)))
         if self._is_new(State, state):
             self._report()
             self._post(state)

@@ -30,7 +30,6 @@ class Model(Message, frozen=True):
 
     layout: Layout
     config: str  # as TOML, with the script's defaults
-    gpu_host: str | None  # the machine's name, if its center is on a GPU
 
 
 class State(Message, frozen=True):
@@ -76,6 +75,7 @@ class Contribution(msgspec.Struct, frozen=True, array_like=True):
     steps: int
     syncs: int
     note: Note | None  # its workers have summed their gradients, and wait
+    wants_one_bit: bool = False
 
 
 class News(msgspec.Struct):

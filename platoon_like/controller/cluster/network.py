@@ -5,10 +5,10 @@ import threading
 import time
 from collections.abc import Sequence
 
-import msgspec
 from msgspec.structs import replace
 
 from platoon_like.center import native
+from platoon_like.cluster.timer import JoinTimer
 from platoon_like.config.machines import require_same
 from platoon_like.controller.center import CenterOwner
 from platoon_like.controller.cluster.counts import Counts
@@ -32,19 +32,24 @@ class Network(Part):
         self._center, self._every = center, self._config.cluster.every
         self._plan = Plan(self._machines.workers, self._every)
         self._counts = Counts(self._block, self._machines)
+        self._timer = JoinTimer(
+            self._config.cluster, lambda: self._counts.steps / self._machines.own
+        )
         self._models: dict[int, Model] = {}
         self._summing_at, self._talked_at = 1, 0  # the latter in this machine's steps
         self.outbox = queue.SimpleQueue[AnyMessage]()
         self.inbox = queue.SimpleQueue[News]()
         self.awaited = False  # other machines have gradients, and this one has none yet
+        self.sends_one_bit = False
         self.parted = threading.Event()
         threading.Thread(target=self._serve, name="network", daemon=True).start()
 
     def _serve(self) -> None:
         try:
-            from platoon_like.controller.cluster.link import Link  # PyTorch is slow to import
+            from platoon_like.cluster.link import Link  # PyTorch is slow to import
 
-            self._link = Link(self._machines, self._config.cluster.timeout_seconds)
+            seconds = self._config.cluster.timeout_seconds
+            self._link = Link.between_controllers(self._machines, seconds)
             while self._talk():
                 self._pause()
         except Exception as error:
@@ -72,9 +77,8 @@ class Network(Part):
         while not self.outbox.empty():
             messages.append(self.outbox.get())
         examples, self._talked_at = counts.examples + (note.batch if note else 0), counts.steps
-        own = Contribution(messages, examples, self._talked_at, counts.syncs, note)
-        sent = self._link.gather(msgspec.msgpack.encode(own))
-        talk = [msgspec.msgpack.decode(data, type=Contribution) for data in sent]
+        counted = examples, self._talked_at, counts.syncs
+        talk = self._link.talk(Contribution(messages, *counted, note, self._timer.wants_one_bit))
         news = News([(j, message) for j, said in enumerate(talk) for message in said.messages])
         self._models |= {j: message for j, message in news.messages if isinstance(message, Model)}
         action, self.awaited = self._plan.next(talk), not note and any(t.note for t in talk)
@@ -88,7 +92,7 @@ class Network(Part):
         return action is not Action.PART
 
     def _act(self, action: Action, talk: list[Contribution], notes: list[Note], news: News) -> None:
-        index, everyone = self._machines.index, list(range(len(talk)))
+        plan, index, everyone = self._plan, self._machines.index, list(range(len(talk)))
         match action:
             case Action.START:
                 self._start([self._models[machine] for machine in everyone])
@@ -100,15 +104,17 @@ class Network(Part):
                     self._answer([t.note for t in talk], own, self._counts.new_examples(talk))
                     news.joined = [machine for machine in everyone if talk[machine].note]
             case Action.JOIN:
-                self._centers.join(self._plan.shares[index])
+                with self._timer.timing():
+                    self._centers.join(plan.shares, plan.whole)
                 native.add(self._block.address_of("all_syncs"), 1)  # the center has moved
-                news.joined = everyone
+                news.joined = everyone if plan.whole else []
+                self.sends_one_bit |= not plan.whole
             case Action.FINISH:
-                self._centers.finish(self._plan.shares[index])
+                self._centers.finish(plan.shares)
                 news.finished, news.joined = True, everyone
 
     def _start(self, models: list[Model]) -> None:
-        from platoon_like.controller.cluster.centers import Centers
+        from platoon_like.cluster.centers import Centers
 
         require_same([model.config for model in models])
         for machine, model in enumerate(models):
@@ -116,10 +122,9 @@ class Network(Part):
                 raise UsageError(
                     f"machine {machine}'s model differs from machine 0's: {difference}"
                 )
-        hosts = {model.gpu_host for model in models}
-        if None not in hosts and len(hosts) == len(models):  # NCCL cannot share a GPU
-            self._link.use_nccl(self._center.handle.location)
-        self._centers = Centers(self._center, self._link)
+        center = self._center
+        device = "cpu" if center.location == "host" else center.handle.location
+        self._centers = Centers(center.layout, self._link, center.run, device)
         self._centers.start()
 
     def _notes(self) -> list[Note]:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from platoon_like.controller.cluster.messages import Contribution, Stage, State
 from platoon_like.controller.lifecycle import Ending
 
+WHOLE_EVERY = 500  # joins. A resume repeats the other machines' work since the latest whole one.
+
 
 class Action(enum.Enum):
     NOTHING = enum.auto()
@@ -24,7 +26,9 @@ class Plan:
         self._syncs = [0] * len(workers)
         self._missed = [False] * len(workers)  # the latest gradients
         self.states = [State()] * len(workers)
-        self.shares: list[float] = []  # of the machines, in the mean of a JOIN or the FINISH
+        self._joins = 0
+        self.shares = [0.0] * len(workers)  # of the machines, in the mean of a JOIN or the FINISH
+        self.whole = True  # whether a JOIN is. The first carries all of the warm-up's change.
 
     def next(self, talk: Sequence[Contribution]) -> Action:
         for machine, said in enumerate(talk):
@@ -51,11 +55,16 @@ class Plan:
         moved = [said.syncs for said in talk] != self._syncs
         if apart and due and moved and not self._finished:
             self._weigh(talk)
+            one_bit = any(said.wants_one_bit for said in talk)
+            self.whole = not one_bit or self._joins % WHOLE_EVERY == 0
+            self._joins += 1
             return Action.JOIN
         return Action.NOTHING
 
     def _weigh(self, talk: Sequence[Contribution]) -> None:
-        """A machine that has stopped must not hold the others back."""
+        """A machine that has stopped must not hold the others back, so their shares add up to 1.
+        It keeps its own, for what it has yet to send.
+        """
         weights = [
             workers * (state.stage is Stage.TRAINING or said.syncs != syncs)
             for workers, state, said, syncs in zip(
@@ -64,5 +73,6 @@ class Plan:
         ]
         for machine, state in enumerate(self.states):
             weights[machine] *= not (state.lockstep and self._missed[machine])
-        self.shares = [w / sum(weights) for w in weights] if any(weights) else [0.0] * len(weights)
+        pairs = zip(weights, self.shares, strict=True)
+        self.shares = [weight / sum(weights) if weight else share for weight, share in pairs]
         self._steps, self._syncs = sum(t.steps for t in talk), [t.syncs for t in talk]

@@ -125,7 +125,7 @@ class Dispatcher(Part):
                 return self._connect(request)
             case messages.CheckPath():
                 center, device = self._center or self._plan_a_center(), request.weights_device
-                size = center.size_for(request.layout)
+                size = center.room_for(request.layout)
                 return center.placement.path_check(request.rank, size, device)
             case messages.PathChecked() if self._center:
                 self._center.placement.confirm_path(request.rank, request.finding)
@@ -136,6 +136,8 @@ class Dispatcher(Part):
                 return messages.Attached(self._center.handle, request.rank == 0, None)
             case messages.GetSettings():
                 return self._settings.sync
+            case messages.Located():
+                self._roster.machines = request.machines
             case messages.Stays():
                 self._be_with_ddp(request.reason or NO_DDP, request.for_good)
                 self._reporter.stays(request.reason or NO_DDP, request.for_good)
@@ -145,7 +147,7 @@ class Dispatcher(Part):
                 settings.switched_at = request.step
                 self._reporter.switched(request.reason)
             case messages.Timed():
-                self._reporter.timed()
+                self._reporter.timed(request.one_bit)
             case messages.Returned():
                 self._reporter.returned(self._settings.switched_at, request.step, request.reason)
                 self._be_with_ddp(request.reason, for_good=True)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
+from platoon_like.cluster.timer import ONE_BIT
 from platoon_like.controller.context import Context
 from platoon_like.controller.reporting.reporter import Reporter
 from platoon_like.run import events
@@ -42,7 +43,9 @@ class DDPReporter(Reporter):
         self.say(f"leaving DDP at step {summary.sync.switched_at:,}{because}")
         self.record()
 
-    def timed(self) -> None:
+    def timed(self, one_bit: bool) -> None:
+        if one_bit and self._config.cluster.bits == "auto":
+            self.say(ONE_BIT)
         if gain := self._summary().gain:
             self.say(gain)
 

@@ -2,11 +2,12 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torch.distributed import run as torchrun
@@ -20,21 +21,31 @@ from platoon_like.ipc import environment, messages
 from platoon_like.ipc.channel import Channel
 from platoon_like.launcher.ddp.settings import config_for
 from platoon_like.launcher.script import Script
-from platoon_like.run.directory import RunDir
+from platoon_like.run.directory import InUse, RunDir
 from platoon_like.system.process import describe_exit, noting_signals
 
 BOOTSTRAP = Path(__file__).with_name("bootstrap")
 ENDING_SECONDS = 10
 
+Viewing = Callable[[RunDir], contextlib.AbstractContextManager[None]]
 
-def launch(run: RunDir, arguments: list[str], file: Sequence[Entry], flags: Sequence[Entry]) -> int:
+
+def launch(
+    run: RunDir,
+    arguments: list[str],
+    file: Sequence[Entry],
+    flags: Sequence[Entry],
+    viewing: Viewing,
+) -> int:
     """`arguments` are torchrun's, and so is the exit status that it returns."""
     parsed = torchrun.get_args_parser().parse_args(arguments)
     config = config_for(_ranks(parsed), file, flags)
-    if reason := _out_of_reach(parsed):
-        _say(f"{reason}, so the run stays with DDP")
+    if parsed.run_path and parsed.start_method == "fork":
+        _say("forked ranks do not run our bootstrap, so the run stays with DDP")
         return int(_torchrun(arguments).state != "finished")
-    with run.locked() as lock:
+    with contextlib.ExitStack() as held:
+        run, lock = _take_a_directory(run, parsed.nnodes, held)
+        held.enter_context(viewing(run))
         controller = _start_controller(run, config, lock)
         with contextlib.suppress(Error):
             Script(parsed.training_script, parsed.training_script_args, parsed.module).record(run)
@@ -58,12 +69,14 @@ def _ranks(parsed: argparse.Namespace) -> int:
     return ranks
 
 
-def _out_of_reach(parsed: argparse.Namespace) -> str | None:
-    if set(parsed.nnodes.split(":")) != {"1"}:
-        return "the job is on several machines"
-    if parsed.run_path and parsed.start_method == "fork":
-        return "forked ranks do not run our bootstrap"
-    return None
+def _take_a_directory(run: RunDir, nodes: str, held: contextlib.ExitStack) -> tuple[RunDir, int]:
+    """Machines need not share one. If they do, each takes the first that is free."""
+    if set(nodes.split(":")) == {"1"}:
+        return run, held.enter_context(run.locked())
+    candidates = map(run.of_machine, itertools.count())
+    while True:
+        with contextlib.suppress(InUse):
+            return (own := next(candidates)), held.enter_context(own.locked(wait=False))
 
 
 def _start_controller(run: RunDir, config: Config, lock: int) -> subprocess.Popen[bytes]:

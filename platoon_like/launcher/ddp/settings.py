@@ -9,7 +9,8 @@ from platoon_like.errors import UsageError
 
 RULES = ("auto", "easgd", "allreduce")
 SYNC = ("rule", "alpha", "beta", "rho", "tau", "warmup", "worth", "center", "stripe_mib")
-KEYS = (*(f"sync.{key}" for key in (*SYNC, "stripes_in_flight")), "run.tensorboard")
+CLUSTER = ("cluster.bits", "cluster.every", "cluster.timeout_seconds")
+KEYS = (*(f"sync.{key}" for key in (*SYNC, "stripes_in_flight")), *CLUSTER, "run.tensorboard")
 
 
 def config_for(ranks: int, file: Sequence[Entry], flags: Sequence[Entry]) -> Config:

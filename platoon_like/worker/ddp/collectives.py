@@ -1,5 +1,8 @@
 """What the ranks tell each other, through the script's own process group."""
 
+import collections
+import os
+import secrets
 from typing import Any, TypeVar
 
 import msgspec
@@ -8,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from platoon_like.config.machines import Machines
 from platoon_like.worker import serialize
 
 T = TypeVar("T")
@@ -27,6 +31,17 @@ class Collectives:
     @property
     def timeout_seconds(self) -> float:
         return float(self._group._get_backend(self.device).options._timeout.total_seconds())
+
+    def machines(self) -> Machines:
+        """torchrun numbers the ranks machine by machine."""
+        nodes = self.gather(int(os.environ.get("GROUP_RANK", 0)), int)
+        sizes = collections.Counter(nodes)
+        return Machines(list(sizes.values()), list(sizes).index(nodes[self.rank]))
+
+    def new_store(self) -> dist.Store:
+        """The group's, with keys that no earlier attempt has used."""
+        token, *_ = self.gather(secrets.token_hex(8), str)
+        return dist.PrefixStore(f"platoon-like/{token}", self._group.get_group_store())
 
     def gather(self, value: T, kind: Any) -> list[T]:
         """Each rank's."""

@@ -4,6 +4,7 @@ import contextlib
 import os
 from typing import Any
 
+from platoon_like.config.machines import Machines
 from platoon_like.errors import Error
 from platoon_like.ipc import environment, messages
 from platoon_like.run.directory import RunDir
@@ -14,6 +15,7 @@ class RankConnection(Connection):
     ANSWER_SECONDS = 30
 
     def __init__(self, device: str, rank: int) -> None:
+        """`rank` is on this machine."""
         self._silent = False  # the controller has failed to answer, and is asked no more
         run = RunDir(os.environ[environment.TORCHRUN])
         try:
@@ -21,11 +23,17 @@ class RankConnection(Connection):
         except SystemExit:
             raise Error("it has ended") from None
 
+    def locate(self, machines: Machines) -> None:
+        """Only the ranks know them, and torchrun may change them at a restart."""
+        self.machines = machines
+        self.set_seeds()
+        self.announce(messages.Located(self.rank, machines))
+
     def ask(self, request: messages.Request, reply_type: Any = None) -> Any:
         return self._channel.ask(request, reply_type, self.ANSWER_SECONDS)
 
     def announce(self, news: messages.News) -> None:
-        """All ranks have the same, so only the first passes it on."""
+        """All ranks have the same, so only each machine's first passes it on."""
         if self.rank == 0:
             self.report(news)
 

@@ -136,7 +136,10 @@ class Elastic(Phase):
             self._weights.settings.end_gain()
             self._tally.keep_times()
         else:
-            connection.announce(messages.Timed(connection.rank))
+            joins = self._weights.joins
+            connection.announce(
+                messages.Timed(connection.rank, bool(joins and joins.sends_one_bit))
+            )
 
     def _does_not_pay(self, notes: list[Note]) -> str | None:
         """Ranks that have skipped different steps may have different rates, which DDP cannot."""

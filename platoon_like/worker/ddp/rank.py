@@ -15,6 +15,8 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
+from platoon_like.config import resolve
+from platoon_like.config.machines import difference
 from platoon_like.errors import Error
 from platoon_like.worker.adapters.torch.optimizer import untraced
 from platoon_like.worker.ddp.collectives import Collectives
@@ -49,10 +51,7 @@ class Rank:
             collectives = Collectives(ddp)
             self._phase = self._phase.give_way("the script wraps another model", collectives)
             self._wrapped[ddp] = Wrapped(ddp)
-            problem = self._connect(str(ddp.device), collectives.rank)
-            if self._tally:
-                problem = first_obstacle(self._tally.connection)
-            problem = collectives.first(problem)
+            problem = self._prepare(str(ddp.device), collectives)
             if self._tally and problem:
                 self._tally.connection.stay(problem)
             elif self._tally:
@@ -128,6 +127,19 @@ class Rank:
         self._wrapped.clear()
         self._steps_without_ddp = STEPS_WITHOUT_DDP
 
+    def _prepare(self, device: str, collectives: Collectives) -> str | None:
+        """For a warm-up. Returns what keeps the run with DDP, which is the same in all ranks."""
+        machines, config = collectives.machines(), ""
+        problem = self._connect(device, collectives.rank - machines.rank(0))
+        if self._tally:
+            self._tally.connection.locate(machines)
+            problem = first_obstacle(self._tally.connection)
+            config = resolve.dump(self._tally.connection.config)
+        if (problem := collectives.first(problem)) or not machines.several:
+            return problem
+        configs = collectives.gather(config, str)
+        return difference([configs[machines.rank(0, j)] for j in range(len(machines.workers))])
+
     def _connect(self, device: str, rank: int) -> str | None:
         """Returns why it could not."""
         try:
@@ -139,7 +151,8 @@ class Rank:
     def _count_a_step_without_ddp(self) -> None:
         self._steps_without_ddp += 1
         if self._steps_without_ddp == STEPS_WITHOUT_DDP:
-            self._connect("cpu", int(os.environ.get("RANK", 0)))
+            rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            self._connect("cpu", rank % size)  # --virtual-local-rank makes every LOCAL_RANK 0
             if self._tally:
                 self._tally.connection.stay(None)
 

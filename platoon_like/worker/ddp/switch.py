@@ -50,6 +50,12 @@ def attempt(tally: Tally, collectives: Collectives, plan: Plan, reason: str) -> 
         except Exception as error:
             problem = describe(error)
         problem = collectives.first(problem)
+    if weights and not problem and connection.machines.several:
+        try:
+            weights.connect(collectives.new_store())
+        except Exception as error:
+            problem = describe(error)
+        problem = collectives.first(problem)
     if problem or not weights:
         if weights:
             weights.close()
@@ -77,4 +83,4 @@ def _obstacles(
     assert model.optimizers, "a run with none does not try to switch"
     model.optimizers.measure()
     if connection.config.sync.measures_warmup:
-        yield from filter(None, [model.optimizers.obstacle(connection.size)])
+        yield from filter(None, [model.optimizers.obstacle(connection.machines.size)])

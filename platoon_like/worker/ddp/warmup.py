@@ -46,7 +46,7 @@ def first_obstacle(connection: RankConnection) -> str | None:
     """What keeps a run with DDP, whatever the script goes on to do."""
     if connection.config.sync.rule == "allreduce":
         return "the rule is allreduce"
-    if connection.size == 1:
+    if connection.machines.size == 1:
         return "one rank has nobody to wait for"
     if connection.device != "cpu" and importlib.util.find_spec("cupy") is None:
         return f"the center {devices.needs_cupy()}"

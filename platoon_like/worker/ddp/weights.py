@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from platoon_like.center import native
 from platoon_like.center.native import Op
@@ -19,8 +20,9 @@ from platoon_like.ipc.messages import Problem
 from platoon_like.run.weights import HostWeights
 from platoon_like.worker import attaching
 from platoon_like.worker.ddp.connection import RankConnection
+from platoon_like.worker.ddp.joins import Joins
 from platoon_like.worker.ddp.model import DDPModel
-from platoon_like.worker.ddp.pace import Pace
+from platoon_like.worker.ddp.pace import ClusterPace, Pace
 from platoon_like.worker.ddp.writes import Writes, Written
 from platoon_like.worker.exchange.replica import Replica
 from platoon_like.worker.settings import LiveSettings
@@ -48,14 +50,17 @@ class SharedWeights:
 
     def __init__(self, connection: RankConnection, model: DDPModel, timeout_seconds: float) -> None:
         self._connection, self._slot, self.model = connection, connection.slot, model
-        self.pace, self.settings = Pace(connection, timeout_seconds), LiveSettings(connection)
+        self.pace = (ClusterPace if connection.machines.several else Pace)(
+            connection, timeout_seconds
+        )
+        self.settings = LiveSettings(connection)
         self.settings.refresh()  # so that a later loss of the controller does no harm
         survey = model.survey()
         attaching.check_path(connection, survey)
         rate = model.optimizers.rate if model.optimizers else None
         request = messages.Attach(connection.rank, survey.layout, False, rate)
         handle = connection.ask(request, messages.Attached).handle
-        center = Center.open(handle, connection.block.locks, connection.device)
+        self._center = center = Center.open(handle, connection.block.locks, connection.device)
         self._replica = Replica(connection, self.settings, model, survey, center)
         if connection.rank == 0:
             self._replica.transfer(Op.PUSH)
@@ -67,7 +72,14 @@ class SharedWeights:
         self._unsent = self._syncs_seen = 0
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._is_stepping, self._trained_at = False, time.monotonic()
+        self.joins: Joins | None = None
         self.failure: str | None = None
+
+    def connect(self, store: dist.Store) -> None:
+        """To the other machines, once each has filled its center."""
+        if self._connection.rank == 0 and isinstance(self.pace, ClusterPace):
+            layout = self._replica.layout
+            self.joins = Joins(self._connection, self.pace, self._center, layout, store)
 
     def start(self) -> None:
         """Once rank 0 has filled the center."""
@@ -75,6 +87,8 @@ class SharedWeights:
             self._replica.transfer(Op.PULL)
             self.settings.follow(self.model.optimizers)
         threading.Thread(target=self._serve, name=HAND_IN, daemon=True).start()
+        if self.joins:
+            self.joins.start()
 
     def begin_forward(self) -> None:
         with self._changing():
@@ -116,11 +130,9 @@ class SharedWeights:
                 return
             self._await_all_work()
             self._look = Look(self._replica.copy_out(), written)
-            self._replica.transfer(Op.PULL)
+            self._replica.show_center()
             if written.names:
-                self._replica.copy_in(
-                    self._look.own, keep={t.name for t in tensors} - written.names
-                )
+                self._replica.put_back(self._look.own, {t.name for t in tensors} - written.names)
             self._writes.mark(exactly=True)
             torch.clear_autocast_cache()
 
@@ -134,7 +146,10 @@ class SharedWeights:
             self._hand_in_between_steps()
         with self._changing():
             self._closed.set()
+            passes = self.pace.passes
             self.pace.leave()
+            if self.joins:
+                self.joins.close(passes)
             self.settings.end_gain()
             self._replica.close()
 
@@ -154,7 +169,7 @@ class SharedWeights:
         if look:
             written |= look.written
             self._replica.prepare()
-            self._replica.copy_in(look.own, keep=written.names)
+            self._replica.put_back(look.own, keep=written.names)
             torch.clear_autocast_cache()
         if written.new_weights:
             self._pass_on_writes()
@@ -169,7 +184,8 @@ class SharedWeights:
     def _exchange(self) -> None:
         self._replica.measure()
         if self._replica.exchange(Op.EXCHANGE, self.settings.alpha):
-            raise Error(f"the weights of rank {self._connection.rank} hold NaN or infinity")
+            rank = self._connection.machines.rank(self._connection.rank)
+            raise Error(f"the weights of rank {rank} hold NaN or infinity")
         total = native.add(self._connection.block.address_of("all_syncs"), 1)
         self._slot.syncs += 1
         self._slot.staleness = total - 1 - self._syncs_seen

@@ -102,15 +102,21 @@ class Replica:
             self._pass.copy(address, view.address, view.tensor.nbytes)
         return weights
 
-    def copy_in(
-        self, weights: HostWeights, only_local: bool = False, keep: Container[str] = ()
-    ) -> None:
-        """`keep` names tensors that stay as they are."""
-        for view, address in zip(self._survey.views, weights.addresses, strict=True):
-            if (view.tensor.local or not only_local) and view.tensor.name not in keep:
-                self._pass.copy(view.address, address, view.tensor.nbytes)
+    def copy_in(self, weights: HostWeights, only_local: bool = False) -> None:
+        shared = {tensor.name for tensor in self.layout.tensors if not tensor.local}
+        self.put_back(weights, keep=shared if only_local else ())
         if not only_local:
             self._anchor(to_center=False)
+
+    def show_center(self) -> None:
+        """Put it in the model for a while. The anchors remain those of the worker's own weights."""
+        self._pass.run(Op.PULL)
+
+    def put_back(self, weights: HostWeights, keep: Container[str]) -> None:
+        """Those from `copy_out`. `keep` names tensors that stay as they are."""
+        for view, address in zip(self._survey.views, weights.addresses, strict=True):
+            if view.tensor.name not in keep:
+                self._pass.copy(view.address, address, view.tensor.nbytes)
 
     def memory(self) -> dict[str, Blob]:
         """What a checkpoint must hold for the rule. A built-in one needs nothing."""
@@ -130,7 +136,7 @@ class Replica:
             self.resurvey()
         aside, savings = self.copy_out(), list[Saving]()
         try:
-            self._pass.run(Op.PULL)
+            self.show_center()
             yield savings.append
         finally:
             if self.layout.frozen:  # eval() may merge adapters, and undoing that rounds

@@ -3,7 +3,9 @@
 A file `fail` makes rank 1 raise, once.
 """
 
+import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -36,6 +38,13 @@ def until_told():
         time.sleep(0.02)
     child.kill()
     assert alike(model.state_dict().values())
+
+
+def with_no_collective():
+    model, optimizer = wrapped()
+    train(model, optimizer, 70)
+    print(f"process {os.getpid()} trains", flush=True)
+    train(model, optimizer, sys.maxsize)
 
 
 run(globals())

@@ -265,4 +265,5 @@ def synchronised_batch_norm():
     has_left_ddp(model)
 
 
-run(globals())
+if __name__ == "__main__":
+    run(globals())
