@@ -13,6 +13,7 @@ import parity
 import period
 import race
 import rules
+from cluster_crews import ClusterCrews
 from crews import Crews
 from tables import table
 
@@ -52,9 +53,14 @@ def other_rules(arguments: argparse.Namespace) -> None:
     print(table(rules.HEAD, ([*map(str, setting), *cells] for setting, *cells in rows)))
 
 
-def two_machines(arguments: argparse.Namespace) -> None:
-    with cluster.ClusterCrews(arguments.folder, ["cpu"] * cluster.WORKERS, None) as crews:
-        print(cluster.measure(crews))
+def across_a_slow_link(arguments: argparse.Namespace) -> None:
+    if arguments.workers in (None, 2):
+        with ClusterCrews(arguments.folder, ["cpu"] * 2, None) as crews:
+            for report in cluster.race(crews):
+                print(report, flush=True)
+    if arguments.workers in (None, 4):
+        with ClusterCrews(arguments.folder, ["cpu"] * 4, None) as crews:
+            print(cluster.shapes(crews))
 
 
 def _rows(
@@ -74,7 +80,7 @@ PARTS = {
     "examples": examples_to_the_loss,
     "period": cost_of_the_period,
     "rules": other_rules,
-    "machines": two_machines,
+    "machines": across_a_slow_link,
 }
 
 

@@ -1,104 +1,108 @@
-"""The GPT on two machines of two workers, which are network namespaces of this host."""
+"""The GPT across a slow link: a race of two machines, and the examples and bytes of more."""
 
 import statistics
-import sys
+from collections.abc import Iterator
 
-from baseline import tuned_ddp
-from crews import RUNNER, Crew, Crews, flags_for, outcome_of
-from link import ADDRESSES, DEVICE, Link
+import tuning
+from baseline import Baseline, tuned_ddp
+from crews import Crews
 from msgspec.structs import replace
 from tables import spread, table
-from trials import DDP, GPT, SEEDS, Order, Outcome, Trial, mean_loss
+from trials import DDP, GPT, POWER_SGD, SEEDS, UNCHANGED, Link, Outcome, Trial, mean_loss
 
-from platoon_like.config.schema import Cluster
-
-WORKERS, WARMUP = 4, 0.25
-PERIODS = (1, 16, 64)  # besides the default
-TASK = replace(GPT, score_every=2240)  # ten snapshots, which give the pace
-
-
-class ClusterCrew(Crew):
-    """For one trial, under a torchrun agent on each machine."""
-
-    def run(self, trial: Trial, pause: float) -> Outcome:
-        outcome = outcome_of(trial, self._ask(Order(trial, pause, "")))
-        return replace(outcome, link_bytes=self._link.bytes_carried)
-
-    def _launch(self, trial: Trial, count: int, post: str, env: dict[str, str]) -> None:
-        self._link, own = self.enter_context(Link(trial.mbit)), count // trial.machines
-        job = [f"--nproc-per-node={own}", RUNNER, post]
-        if trial.method != DDP:
-            job = ["--nproc-per-node=1", "-m", "platoon_like", "run", RUNNER, f"-n{own}"]
-            job += [f"--run-dir={self._folder}/run", *flags_for(trial), "--", post]
-        for machine, address in enumerate(ADDRESSES):
-            agent = f"""-m torch.distributed.run --nnodes={trial.machines} --monitor-interval=1
-                --rdzv-backend=c10d --rdzv-endpoint={ADDRESSES[0]}:29400 --local-addr={address}
-                --rdzv-conf=is_host={machine == 0}"""
-            command = [*self._link.entering(machine), sys.executable, *agent.split(), *job]
-            self._start(command, env | {"GLOO_SOCKET_IFNAME": DEVICE})
+SLOW, DISTANT = Link(mbit=70), Link(mbit=70, delay_ms=20)
+BOTH_WAYS = ("auto", UNCHANGED)
+SHORT = 0.2  # of the budget, which is enough for DDP's pace and bytes
+BY_NOISE = (("sync.worth", 0),)
+HEAD = ["method", "examples", "bytes", "pace", "seconds", "over DDP's"]
+SHAPES_HEAD = ["machines", "workers each", "method", "examples", "bytes"]
 
 
-class ClusterCrews(Crews):
-    def _try(self, trial: Trial, pause: float) -> Outcome:
-        if trial.machines == 1:
-            return super()._try(trial, pause)
-        with ClusterCrew(trial, self._devices, self._data) as crew:
-            return crew.run(trial, pause)
+def race(crews: Crews) -> Iterator[str]:
+    """Each machine has one worker, so that two cores are enough."""
+    baseline = tuned_ddp(crews, replace(GPT, eta=0.002), 2)
+    ddp = replace(baseline.trial, method=DDP, machines=2, link=SLOW)
+    warmup = tuning.warmup_steps(crews, replace(ddp, method="auto", link=Link()))
+    power_sgd = tuning.fitted(crews, baseline, tuning.power_sgd(crews, baseline, ddp, warmup))
+    for link in (SLOW, DISTANT):
+        ddp = replace(ddp, link=link)
+        post_local = tuning.post_local(crews, baseline, ddp, warmup, tau=32)
+        trials = [ddp, replace(power_sgd, link=link), tuning.fitted(crews, baseline, post_local)]
+        trials += [replace(ddp, method=way) for way in BOTH_WAYS]
+        outcomes = _in_turns(crews, trials)
+        rows = [_row(crews, baseline, each, outcomes[ddp][0]) for each in outcomes.values()]
+        yield f"{link}\n\n{table(HEAD, rows)}"
 
 
-def measure(crews: ClusterCrews) -> str:
-    baseline = tuned_ddp(crews, TASK, WORKERS)
-    one = replace(baseline.trial, method="auto", settings=(("sync.warmup", WARMUP),))
-    ours, ddp = replace(one, machines=2), replace(one, machines=2, method=DDP)
-    mbit = _halving_rate(crews, ddp)
-    runs: dict[Trial, list[Outcome]] = {}
-    for seed in SEEDS:  # they take turns, so that noise hits them alike
-        for trial in (ddp, replace(ddp, mbit=mbit), ours, replace(ours, mbit=mbit)):
-            runs.setdefault(trial, []).append(crews.run(replace(trial, seed=seed)))
-    for every in PERIODS:
-        trial = replace(ours, settings=(*ours.settings, ("cluster.every", every)))
-        runs[trial] = [crews.run(replace(trial, seed=seed)) for seed in SEEDS]
-    rows = []
-    for trial, outcomes in runs.items():
-        fast = runs[replace(trial, mbit=None)]
-        ratios = (_pace(slow) / _pace(fast) for slow, fast in zip(outcomes, fast, strict=True))
-        every = dict(trial.settings).get("cluster.every", Cluster().every)
-        rows.append(
-            [
-                trial.method,
-                "" if trial.method == DDP else f"{every}",
-                f"{trial.mbit or 'no limit'}",
-                f"{mean_loss(outcomes):.3f}",
-                f"{_traffic(outcomes) / _traffic(runs[ddp]):.2f}",
-                spread(map(_pace, outcomes), ".1f"),
-                spread(ratios, ".2f") if trial.mbit else "",
-                spread((outcome.seconds for outcome in outcomes), ".1f"),
-            ]
-        )
-    head = ["method", "every", "Mbit/s", "final loss", "bytes, over DDP's", "steps a second"]
-    target = mean_loss(crews.run(replace(one, seed=seed)) for seed in SEEDS)
-    stretch = baseline.stretch(mean_loss(runs[ours]) - target)
-    return table([*head, "over the fast link's", "seconds"], rows) + (
-        f"\nDDP sends {_traffic(runs[ddp]) / 1e6:,.0f} MB. One machine ends at {target:.3f}, for "
-        f"which two need {stretch:.2f} times its examples."
-    )
+def shapes(crews: Crews) -> str:
+    """Four workers share the cores, so their timing means nothing."""
+    baseline, rows = tuned_ddp(crews, GPT, 4), []
+    for machines in (2, 4):
+        ddp = replace(baseline.trial, method=DDP, machines=machines, link=SLOW)
+        theirs = _bytes_a_step(crews.run(replace(ddp, stretch=SHORT)))
+        for way in BOTH_WAYS:
+            outcomes = [crews.run(replace(ddp, method=way, seed=seed)) for seed in SEEDS]
+            figures = f"{_examples(crews, baseline, outcomes):.2f}", _bytes(outcomes, theirs)
+            rows.append([f"{machines}", f"{4 // machines}", way, *figures])
+    return table(SHAPES_HEAD, rows)
 
 
-def _halving_rate(crews: Crews, ddp: Trial) -> float:
-    """The link adds to DDP's step a time that is close to inverse to its rate."""
-    fast = crews.run(ddp)
-    guess = round(8e-6 * fast.link_bytes / 2 / fast.seconds)
-    return round(guess * (_pace(fast) / _pace(crews.run(replace(ddp, mbit=guess))) - 1))
+def _in_turns(crews: Crews, trials: list[Trial]) -> dict[Trial, list[Outcome]]:
+    """Where the link sets the time and the arithmetic is known, one seed is enough."""
+    outcomes: dict[Trial, list[Outcome]] = {trial: [] for trial in trials}
+    for seed in SEEDS:
+        for trial, own in outcomes.items():
+            is_known = trial.method == DDP or (trial.method, trial.link) == (POWER_SGD, DISTANT)
+            if not (own and is_known):
+                own.append(crews.run(replace(trial, seed=seed)))
+            if trial.link == SLOW:
+                crews.run(_on_a_fast_link(replace(trial, seed=seed)))
+    return outcomes
+
+
+def _row(crews: Crews, baseline: Baseline, outcomes: list[Outcome], ddp: Outcome) -> list[str]:
+    """Bytes and pace are after the warm-up. Seconds are corrected for a budget that misses."""
+    trial, examples = outcomes[0].trial, _examples(crews, baseline, outcomes)
+    seconds = [outcome.seconds * examples / trial.stretch for outcome in outcomes]
+    paces = (_pace(o) / _pace(crews.run(_on_a_fast_link(o.trial))) for o in outcomes)
+    return [
+        *(trial.name, f"{examples:.2f}", _bytes(outcomes, _bytes_a_step(ddp))),
+        *(spread(paces, ".2f"), f"{statistics.median(seconds):.1f}"),
+        spread((own / ddp.seconds for own in seconds), ".2f"),
+    ]
+
+
+def _on_a_fast_link(trial: Trial) -> Trial:
+    """For the pace after its warm-up. Ours might not find it worth leaving that."""
+    if trial.method in BOTH_WAYS:
+        return replace(trial, link=Link(), settings=BY_NOISE)
+    return replace(trial, link=Link(), stretch=2 * SHORT)
+
+
+def _examples(crews: Crews, baseline: Baseline, outcomes: list[Outcome]) -> float:
+    theirs = (crews.run(replace(baseline.trial, seed=o.trial.seed)) for o in outcomes)
+    return outcomes[0].trial.stretch * baseline.stretch(mean_loss(outcomes) - mean_loss(theirs))
+
+
+def _bytes(outcomes: list[Outcome], theirs: float) -> str:
+    return f"1/{theirs / statistics.mean(map(_bytes_a_step, outcomes)):.1f}"
+
+
+def _bytes_a_step(outcome: Outcome) -> float:
+    steps, _, link_bytes = _after_the_warmup(outcome)
+    return link_bytes / steps
 
 
 def _pace(outcome: Outcome) -> float:
-    """The run's steps a second, from the first snapshot after the warm-up to the last but one."""
-    trial = outcome.trial
-    begin = 1.1 * WARMUP * outcome.examples
-    first, *_, last = (score for score in outcome.scores[:-1] if score.examples > begin)
-    steps = (last.examples - first.examples) / (trial.workers * trial.batch_size)
-    return steps / (last.seconds - first.seconds)
+    steps, seconds, _ = _after_the_warmup(outcome)
+    return steps / seconds
 
 
-def _traffic(outcomes: list[Outcome]) -> float:
-    return statistics.mean(outcome.link_bytes for outcome in outcomes)
+def _after_the_warmup(outcome: Outcome) -> tuple[int, float, int]:
+    """Its steps, seconds and bytes, from the first mark after the switch."""
+    first, *_, last = (mark for mark in outcome.marks if mark.steps >= (outcome.switched_at or 0))
+    return (
+        last.steps - first.steps,
+        last.seconds - first.seconds,
+        last.link_bytes - first.link_bytes,
+    )

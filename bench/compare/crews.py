@@ -139,4 +139,5 @@ def outcome_of(trial: Trial, shares: list[Share]) -> Outcome:
     began, ended = min(share.began for share in shares), max(share.ended for share in shares)
     scores = sorted((score for share in shares for score in share.scores), key=lambda s: s.seconds)
     timed = [msgspec.structs.replace(score, seconds=score.seconds - began) for score in scores]
-    return Outcome(trial, ended - began, sum(share.examples for share in shares), timed)
+    marks = max(shares, key=lambda share: len(share.scores)).marks
+    return Outcome(trial, ended - began, sum(share.examples for share in shares), timed, marks)

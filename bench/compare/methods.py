@@ -10,20 +10,35 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from learners import Indices, Learner
+from link import bytes_carried
 from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import (
     PostLocalSGDState,
     post_localSGD_hook,
 )
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.algorithms.model_averaging.utils import average_parameters
 from torch.nn.parallel import DistributedDataParallel
-from trials import APART, BF16_DDP, BIG_BATCH, OURS, POST_LOCAL, Order, Score, Share
+from trials import (
+    APART,
+    BF16_DDP,
+    BIG_BATCH,
+    OURS,
+    POST_LOCAL,
+    POWER_SGD,
+    Mark,
+    Order,
+    Score,
+    Share,
+)
 
 import platoon_like
 from platoon_like.config import recipe
 from platoon_like.worker.adapters.torch import scaling
+
+MARK_STEPS = 10
 
 
 class Loop:
@@ -38,7 +53,8 @@ class Loop:
         self._average: Callable[[], None] = lambda: None  # the gradients, before they are clipped
         self._snapshots: list[tuple[float, int, dict[str, Tensor]]] = []
         self._began = self._ended = time.monotonic()
-        self._examples = 0
+        self._examples = self._steps = 0
+        self._marks: list[Mark] = []
 
     def run(self) -> Share:
         if self._trial.method in OURS:
@@ -47,8 +63,9 @@ class Loop:
                 self._as_worker()
         else:
             self._in_step()
+        self._mark(self._ended)
         scores = [Score(at, n, self._learner.score(weights)) for at, n, weights in self._snapshots]
-        return Share(self._began, self._ended, self._examples, scores)
+        return Share(self._began, self._ended, self._examples, scores, self._marks)
 
     def _as_worker(self) -> None:
         def validate(_: object) -> dict[str, float]:
@@ -108,6 +125,9 @@ class Loop:
         )
         if trial.method == BF16_DDP:
             ddp.register_comm_hook(None, _in_bfloat16)
+        elif trial.method == POWER_SGD:
+            compression = PowerSGDState(None, trial.rank, trial.local_from)
+            ddp.register_comm_hook(compression, powerSGD_hook)
         elif trial.method == POST_LOCAL:
             state = PostLocalSGDState(None, None, trial.local_from, False)  # type: ignore[no-untyped-call]
             ddp.register_comm_hook(state, post_localSGD_hook)
@@ -136,7 +156,13 @@ class Loop:
         self._learner.clip()
         for optimizer in self._optimizers:
             optimizer.step()
-        self._examples += len(indices)
+        self._examples, self._steps = self._examples + len(indices), self._steps + 1
+        if self._steps % MARK_STEPS == 0:
+            self._mark(time.monotonic())
+
+    def _mark(self, now: float) -> None:
+        if self._trial.machines > 1:
+            self._marks.append(Mark(self._steps, now, bytes_carried()))
 
     def _snapshot(self, examples: int) -> None:
         weights = {name: tensor.clone() for name, tensor in self._learner.state_dict().items()}

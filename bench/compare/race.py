@@ -2,6 +2,7 @@
 
 import statistics
 
+import tuning
 from baseline import Baseline, tuned_ddp
 from crews import Crews
 from msgspec.structs import replace
@@ -18,7 +19,6 @@ TASKS = {
     ),
 }
 WITH_A_SLOW_WORKER = ("GPT",)
-LONGEST_PERIOD = 64
 HEAD = ["method", "examples", "final loss", "seconds", "over DDP's", "in lockstep"]
 
 Results = dict[Trial, list[Outcome]]
@@ -28,45 +28,17 @@ def race(crews: Crews, name: str, workers: int) -> str:
     baseline = tuned_ddp(crews, TASKS[name], workers)
     ddp = replace(baseline.trial, method=DDP)
     auto = replace(ddp, method="auto")
-    post_local = _tuned_post_local(crews, baseline, _warmup_steps(crews, auto))
+    post_local = tuning.post_local(crews, baseline, ddp, tuning.warmup_steps(crews, auto))
     exact = [replace(ddp, method=method) for method in (DDP, BF16_DDP, "allreduce")]
-    fitted, apart = _fitted(crews, baseline, post_local), replace(ddp, method=APART)
-    results = _in_turns(crews, [*exact, fitted, _fitted(crews, baseline, auto), apart])
+    fitted, apart = tuning.fitted(crews, baseline, post_local), replace(ddp, method=APART)
+    results = _in_turns(crews, [*exact, fitted, tuning.fitted(crews, baseline, auto), apart])
     report = _table(baseline, results)
     if name in WITH_A_SLOW_WORKER:
         pause = statistics.median(outcome.seconds for outcome in results[apart]) / apart.steps
         slow = [replace(trial, slow=True) for trial in (ddp, fitted, auto)]
-        slow[-1] = _fitted(crews, baseline, slow[-1], pause)
+        slow[-1] = tuning.fitted(crews, baseline, slow[-1], pause)
         report += f"\nOne worker at half speed\n\n{_table(baseline, _in_turns(crews, slow, pause))}"
     return report
-
-
-def _warmup_steps(crews: Crews, auto: Trial) -> int:
-    """Until noise dominates, even if leaving lockstep then would not pay us."""
-    return crews.run(replace(auto, settings=(("sync.worth", 0),))).lockstep_steps
-
-
-def _tuned_post_local(crews: Crews, baseline: Baseline, warmup_steps: int) -> Trial:
-    """With or without `auto`'s gain, and then at its best period."""
-
-    def seconds_needed(trial: Trial) -> float:
-        outcome = crews.run(trial)
-        return outcome.seconds * baseline.stretch(outcome.loss - baseline.loss)
-
-    first = replace(baseline.trial, method=POST_LOCAL, local_from=warmup_steps, tau=4)
-    best = min(first, replace(first, with_gain=True), key=seconds_needed)
-    while True:
-        tau = best.tau or 1
-        near = [replace(best, tau=t) for t in (tau // 2, 2 * tau) if 1 <= t <= LONGEST_PERIOD]
-        if (better := min(best, *near, key=seconds_needed)) == best:
-            return best
-        best = better
-
-
-def _fitted(crews: Crews, baseline: Baseline, trial: Trial, pause: float = 0.0) -> Trial:
-    """On the budget that gives DDP's loss on the tuning seed, and on no less than DDP's."""
-    stretch = baseline.stretch(crews.run(trial, pause).loss - baseline.loss)
-    return replace(trial, stretch=max(round(stretch, 2), 1.0))
 
 
 def _in_turns(crews: Crews, trials: list[Trial], pause: float = 0.0) -> Results:
@@ -82,16 +54,12 @@ def _table(baseline: Baseline, results: Results) -> str:
     """DDP comes first. A ratio is corrected for a fitted budget that misses, either way."""
     rows, ddp = [], next(iter(results.values()))
     for trial, outcomes in results.items():
-        tuned = (
-            f", τ = {trial.tau}" * (trial.method == POST_LOCAL)
-            + ", with our gain" * trial.with_gain
-        )
         excess = mean_loss(outcomes) - mean_loss(ddp) if trial.method in (POST_LOCAL, "auto") else 0
         ratios = (a.seconds / b.seconds for a, b in zip(outcomes, ddp, strict=True))
         shares = (outcome.lockstep_steps / trial.steps for outcome in outcomes)
         rows.append(
             [
-                trial.method + tuned,
+                trial.name,
                 f"{trial.stretch:.2f}",
                 "" if trial.method == APART else f"{mean_loss(outcomes):.3f}",
                 spread((outcome.seconds for outcome in outcomes), ".1f"),

@@ -14,12 +14,20 @@ from methods import Loop
 from trials import Order
 
 from platoon_like.hardware import pinning
+from platoon_like.ipc.environment import LAUNCHED_RANK
 
 WARM_UP_STEPS = 10
 
 
+def own_rank() -> int:
+    """`platoon-like run` numbers its workers on each machine, from 0."""
+    if launched := os.environ.get(LAUNCHED_RANK):
+        return int(os.environ["FIRST"]) + int(launched)
+    return int(os.environ["RANK"])
+
+
 def main() -> None:
-    post, rank = msgspec.json.decode(sys.argv[1], type=Post), int(os.environ.get("RANK", 0))
+    post, rank = msgspec.json.decode(sys.argv[1], type=Post), own_rank()
     task, device, affinity = post.task, post.devices[rank], post.affinities[rank]
     pinning.move_process(affinity)
     torch.set_num_threads(affinity.threads)

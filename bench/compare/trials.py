@@ -10,12 +10,14 @@ import msgspec
 from msgspec import Struct
 
 BIG_BATCH = "one process"  # with all the workers' batches at once, which is DDP's arithmetic
-PEERS = DDP, BF16_DDP, POST_LOCAL, APART = (
+PEERS = DDP, BF16_DDP, POWER_SGD, POST_LOCAL, APART = (
     "DDP",
     "DDP, bfloat16 hook",
+    "DDP, PowerSGD hook",
     "post-local SGD",
     "no communication",
 )
+UNCHANGED = "platoon-like torchrun"  # with DDP's loop
 OURS = ("auto", "allreduce", "easgd", "asgd", "local-sgd", "diloco")
 TUNING_SEED, SEEDS = 0, (4, 5, 6)  # nothing is chosen on those that are reported
 
@@ -36,6 +38,13 @@ GPT = Task("gpt.py", 8, 700, 0.004)
 FASHION = Task("fashion.py", 64, 350, 0.12, (("network", "plain"),))
 
 
+class Link(Struct, frozen=True):
+    """Each machine's, each way."""
+
+    mbit: float | None = None  # a second
+    delay_ms: float = 0
+
+
 class Trial(Struct, frozen=True):
     task: Task
     method: str
@@ -46,10 +55,16 @@ class Trial(Struct, frozen=True):
     slow: bool = False  # the last worker runs at half speed
     tau: int | None = None
     settings: tuple[tuple[str, Any], ...] = ()  # config keys, for our methods
-    local_from: int = 0  # the step after which post-local SGD averages no gradients,
+    local_from: int = 0  # the step after which post-local SGD or PowerSGD is no longer DDP,
     with_gain: bool = False  # and whether its rate then gets auto's gain
+    rank: int = 1  # PowerSGD's
     machines: int = 1
-    mbit: float | None = None  # a second, each way, if the link between machines is slowed
+    link: Link = Link()
+
+    @property
+    def name(self) -> str:
+        tuned = {POST_LOCAL: f", τ = {self.tau}", POWER_SGD: f", rank {self.rank}"}
+        return self.method + tuned.get(self.method, "") + ", with our gain" * self.with_gain
 
     @property
     def batch_size(self) -> int:
@@ -79,6 +94,14 @@ class Score(Struct, frozen=True):
     metrics: dict[str, float | None]
 
 
+class Mark(Struct, frozen=True, array_like=True):
+    """How far a worker on one of several machines had come."""
+
+    steps: int
+    seconds: float
+    link_bytes: int
+
+
 class Share(Struct, frozen=True):
     """What a runner answers. Its times are the machine's monotonic clock."""
 
@@ -86,6 +109,7 @@ class Share(Struct, frozen=True):
     ended: float
     examples: int
     scores: list[Score]
+    marks: list[Mark]
 
 
 class Outcome(Struct, frozen=True):
@@ -93,7 +117,7 @@ class Outcome(Struct, frozen=True):
     seconds: float
     examples: int
     scores: list[Score]  # in order, and timed from the first step
-    link_bytes: int = 0  # between machines, both ways together
+    marks: list[Mark] = []  # the lead's. The last has the bytes of the final join too.
     switched_at: int | None = None
     tau: int | None = None  # at the end
 
@@ -110,7 +134,7 @@ class Outcome(Struct, frozen=True):
     def __str__(self) -> str:
         trial = self.trial
         return (
-            f"{trial.method} with {trial.workers} workers{', one slow' * trial.slow}, "
+            f"{trial.name} with {trial.workers} workers{', one slow' * trial.slow}, "
             f"τ = {self.tau or trial.tau or 1}, η = {trial.eta:g}, seed {trial.seed}: "
             f"{self.examples:,} examples in {self.seconds:.1f} s, to {self.loss:.4f}"
             + (f", with the switch at step {self.switched_at}" if self.switched_at else "")

@@ -2,7 +2,7 @@
 
 import math
 
-ALPHA = 0.5
+ALPHA = 0.6  # where the workers stray least from their mean
 
 
 def gain(workers: int, own_share: float, elsewhere: int = 0) -> float:

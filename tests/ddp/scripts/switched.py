@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import time
 
 import torch
@@ -10,6 +11,9 @@ from common import DEVICE, RANK, alike, flat, gathered, loss_of, network, run, t
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
+
+SEVERAL_MACHINES = os.environ["GROUP_WORLD_SIZE"] != "1"
+STEPS_BACK = 45 if SEVERAL_MACHINES else 15  # by when a run that fails at step 10 is DDP again
 
 
 def has_left_ddp(model):
@@ -74,7 +78,8 @@ def loaded_weights_win():
     assert torch.equal(flat(model.eval().state_dict().values()), flat(best.values()))
     optimizer.param_groups[0]["lr"] = 0.0
     train(model, optimizer, 3)
-    assert torch.equal(flat(model.state_dict().values()), flat(best.values()))
+    rounding = 1e-6 * SEVERAL_MACHINES  # of a mean between machines
+    assert (flat(model.state_dict().values()) - flat(best.values())).abs().max() <= rounding
 
 
 def an_ema_is_evaluated_as_it_was_swapped_in():
@@ -214,7 +219,7 @@ def what_cannot_go_on_goes_back_to_ddp():
         model = DDP(inner)
         train(model, optimizer := torch.optim.AdamW(model.parameters(), 0.01), 9)
         assert not alike(model.parameters())
-        train(model, optimizer := change(model, optimizer), 15)
+        train(model, optimizer := change(model, optimizer), STEPS_BACK)
         assert alike(model.parameters())
         assert alike(t for state in optimizer.state.values() for t in state.values())
 
@@ -254,7 +259,7 @@ def a_rollback_after_nan():
     optimizer.step()
     model.load_state_dict(good[0])
     optimizer.load_state_dict(good[1])
-    train(model, optimizer, 15)
+    train(model, optimizer, STEPS_BACK)
     assert flat(model.parameters()).isfinite().all()
     assert alike(model.parameters())
 
