@@ -2,7 +2,7 @@
 
 import math
 
-ALPHA = 0.6  # where the workers stray least from their mean
+ALPHA = 0.5
 
 
 def gain(workers: int, own_share: float, elsewhere: int = 0) -> float:
