@@ -14,7 +14,7 @@ from platoon_like.center import native
 
 BLOCK = 64
 SIGN_BYTES, BYTES = 8, 10
-CHUNK_BLOCKS = 2**16  # that PyTorch works on at once, so that its temporaries stay small
+CHUNK_BLOCKS = 2**18  # that PyTorch works on at once: few launches, and small temporaries
 
 
 def encode(values: Tensor, base: Tensor | None = None) -> Tensor:
