@@ -69,7 +69,7 @@ class Joins:
         """Once all have this machine's work up to there, since another's script may yet save."""
         if self._thread.is_alive():
             self._leaves_at = passes
-            self._thread.join(self._pace.patience)
+            self._thread.join(self._pace.timeout_seconds)  # as DDP's last step would have waited
             self._leaves_at = -NEVER
             self._thread.join()
         self._release()

@@ -32,7 +32,7 @@ class Pace:
         return float(self._slot.switched_step_seconds or self._slot.ddp_step_seconds)
 
     @property
-    def patience(self) -> float:
+    def _patience(self) -> float:
         """The seconds to wait for the others' work. A step under DDP has sent all of a model."""
         slot = self._slot
         return LOOK_SECONDS + LOOK_STEPS * float(max(self.step_seconds, slot.ddp_step_seconds))
@@ -76,14 +76,14 @@ class Pace:
         """
         self._ask_for_all_work()
         self._lead = 0
-        return self._wait(self._has_all_work, self.patience)
+        return self._wait(self._has_all_work, self._patience)
 
     def await_all_writes(self) -> None:
         """Until it has written too, or has gone on, another rank may be looking at the center."""
         self._slot.written_at = passes = self.passes
         self._wait(
             lambda: all(slot.written_at >= passes or slot.passes > passes for slot in self._slots),
-            self.patience,
+            self._patience,
         )
 
     def leave(self) -> None:
