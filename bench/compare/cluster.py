@@ -55,8 +55,8 @@ def _in_turns(crews: Crews, trials: list[Trial]) -> dict[Trial, list[Outcome]]:
             is_known = trial.method == DDP or (trial.method, trial.link) == (POWER_SGD, DISTANT)
             if not (own and is_known):
                 own.append(crews.run(replace(trial, seed=seed)))
-            if trial.link == SLOW:
-                crews.run(_on_a_fast_link(replace(trial, seed=seed)))
+                if trial.link == SLOW:
+                    crews.run(_on_a_fast_link(own[-1].trial))
     return outcomes
 
 
@@ -67,7 +67,7 @@ def _row(crews: Crews, baseline: Baseline, outcomes: list[Outcome], ddp: Outcome
     paces = (_pace(o) / _pace(crews.run(_on_a_fast_link(o.trial))) for o in outcomes)
     return [
         *(trial.name, f"{examples:.2f}", _bytes(outcomes, _bytes_a_step(ddp))),
-        *(spread(paces, ".2f"), f"{statistics.median(seconds):.1f}"),
+        *(spread(paces, ".2f") if trial.link == SLOW else "", f"{statistics.median(seconds):.1f}"),
         spread((own / ddp.seconds for own in seconds), ".2f"),
     ]
 
