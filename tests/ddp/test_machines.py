@@ -7,7 +7,7 @@ import signal
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from lab import until
+from lab import TIMEOUT, until
 
 from platoon_like.config.schema import NEVER
 from platoon_like.worker.ddp.pace import LEAD
@@ -81,11 +81,14 @@ def test_the_habits_of_ddp_scripts_work_across_machines(commands, lab, ranks):
 @pytest.mark.slow
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_machine_that_is_killed_or_frozen_ends_the_others(commands, lab, blow):
+    """If the frozen one has torchrun's store, the other agents stand still too."""
     flags = [*AT_ONCE, "--set=cluster.timeout_seconds=5"]
     survivor, victim = commands.on_machines([1, 1], "endless.py", "with_no_collective", flags=flags)
     pid = int(until(lambda: re.search(r"process (\d+) trains", victim.out))[1])
     os.kill(pid, blow)
-    assert "another machine is gone or silent" in survivor.ends(1).err
     if blow == signal.SIGSTOP:
+        survivor.send_signal(blow)
+        assert "torchrun has not noticed" in survivor.ends(-signal.SIGKILL).err
         os.kill(pid, signal.SIGCONT)
+    assert survivor.wait(TIMEOUT) and "another machine is gone or silent" in survivor.err
     victim.ends(1)

@@ -11,6 +11,8 @@ from platoon_like.ipc.channel import Listener
 from platoon_like.run.directory import RunDir
 from platoon_like.system.process import Process, noting_signals
 
+STUCK = "torchrun has not noticed that a rank has ended; the machine at its endpoint may be frozen"
+
 run, launcher = RunDir(sys.argv[1]), Process.of(int(sys.argv[2]))
 address = Address.new(run.path)
 leftovers.remove()
@@ -29,4 +31,9 @@ with noting_signals(), contextlib.ExitStack() as held:
         if not launcher.alive():
             environment.kill_ranks(str(run))
             dispatcher.end("interrupted", "the launcher was killed")
+        elif not dispatcher.ended and dispatcher.is_stuck():
+            environment.kill_ranks(str(run))
+            dispatcher.end("failed", STUCK)
+            print(f"platoon-like: {STUCK}", file=sys.stderr)
+            held.callback(launcher.kill)
         dispatcher.tick()

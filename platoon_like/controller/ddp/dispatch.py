@@ -37,7 +37,7 @@ class Dispatcher(Part):
         self._center: CenterOwner | None = None
         self._state: State = "starting"
         self._reason: str | None = None
-        self._seconds = 0.0
+        self._seconds, self._unstuck_at = 0.0, time.monotonic()
         self._reporter = DDPReporter(self._context, self.summary)
         self._be_with_ddp(STARTING, for_good=False)
         self._reporter.start(resumed=False)
@@ -60,6 +60,13 @@ class Dispatcher(Part):
             self._seconds = time.monotonic() - self._block.started
             self._settings.measure(summarise(m, self._block) for m in self._roster.training())
             self._reporter.progress()
+
+    def is_stuck(self) -> bool:
+        """Whether torchrun is. It never returns from asking a machine that has frozen."""
+        now, ranks = time.monotonic(), self._roster.members
+        if not (self._block.parted and any(rank.process.unreaped() for rank in ranks)):
+            self._unstuck_at = now
+        return now > self._unstuck_at + self._config.cluster.timeout_seconds
 
     def end(self, state: State, reason: str) -> None:
         self.tick()
