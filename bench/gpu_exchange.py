@@ -34,13 +34,14 @@ def main() -> None:
         (250_000_000, "float16", "cuda:0", alone, 20),
         (25_000_000, "float32", "cuda:0", alone, 50),
         (250_000_000, "float32", "auto", every, 5),
+        (250_000_000, "float32", "spread" if count > 1 else ["cuda:0"] * 4, every, 5),
         (250_000_000, "float32", "host", alone, 2),
     ]:
         row = in_workers(measure, devices, n, dtype, calls, center=center)
         copy = 8 * n / row["copy"] / 1e9
         ours = 2 * (4 + cupy.dtype(dtype).itemsize) * n / row["ours"] / 1e9
         print(
-            f"{n // 10**6:6}M  {dtype:8} {center:7} {len(devices):7} {copy:10.0f}"
+            f"{n // 10**6:6}M  {dtype:8} {center!s:7.7} {len(devices):7} {copy:10.0f}"
             f" {row['ours'] * 1e3:8.2f} {ours:10.0f} {ours / copy:14.0%}",
             flush=True,
         )

@@ -39,6 +39,18 @@ def small_model(worker: Worker, barrier: Barrier, framework: str) -> dict[str, f
     return side_by_side(rivals, barrier, calls=20_000)
 
 
+def scan() -> dict[str, float]:
+    """Looking for tensors that have moved, in a module of 1,000."""
+    import torch
+
+    from platoon_like.worker.adapters.torch.module import ModuleModel
+
+    layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(500)))
+    model = ModuleModel(layers, [torch.optim.SGD(layers.parameters())], (), [])
+    model.survey()
+    return side_by_side({"part": lambda: model.moved(1), "whole": model.moved}, int, calls=1200)
+
+
 def kilobytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
@@ -97,6 +109,11 @@ def main() -> None:
             f"{framework}: exchange of 10,000 weights in 10 tensors {us['exchange']:.1f} µs; "
             f"one NumPy addition of that size {us['numpy']:.1f} µs"
         )
+    times = scan()
+    print(
+        f"the scan of 1,000 tensors: {times['part'] * 1e6:.0f} µs at each exchange with tau = 1, "
+        f"and {times['whole'] * 1e6:.0f} µs for all of them"
+    )
     for size in (2**24, 10**9):  # the largest that is shuffled in memory, and one that is not
         row = in_workers(huge_dataset, ["cpu"], size)
         print(

@@ -1,8 +1,9 @@
-"""Kills of workers, kills of the whole run, and memory over a long one: python bench/soak.py
+"""Kills of workers and of whole runs, and memory over a long one: python bench/soak.py [FLAGS]
 
 Each comes under the default rule, and under `auto` with kills on both sides of its switch.
 Some more come around a switch that the run chooses.
-It ends within 20 minutes, and fails if a run hangs, fails or leaves anything behind.
+The flags go to `platoon-like run`. It ends within 20 minutes, and fails
+if a run hangs, fails or leaves anything behind.
 """
 
 import contextlib
@@ -41,7 +42,7 @@ class Run:
         command = ["-Pm", "platoon_like", "run", str(path), f"--run-dir={folder}", "--resume"]
         self.dir, self.client = RunDir(folder), Client(folder)
         self.launcher = subprocess.Popen(
-            [sys.executable, *command, *flags], stderr=subprocess.DEVNULL
+            [sys.executable, *command, *flags, *sys.argv[1:]], stderr=subprocess.DEVNULL
         )
         self.processes = {Process.of(self.launcher.pid)}
         self.address = until(lambda: (found := self.dir.address()) and found.live() and found)

@@ -1,6 +1,7 @@
 """GPU memory that one process owns and the others open through CUDA IPC."""
 
 import contextlib
+from collections.abc import Sequence
 
 import cupy
 from cupy.cuda import runtime
@@ -19,36 +20,58 @@ def select(device: str) -> None:
 
 
 class OwnedMemory:
-    """An allocation of its own: an array from CuPy's pool may start in the middle of one."""
+    """An allocation for each shard: an array from CuPy's pool may start in the middle of one."""
 
-    def __init__(self, device: str, size: int) -> None:
-        self.device = device
-        try:
-            select(device)
-            self._memory = cupy.cuda.Memory(size + -size % EXPORT_GRANULE)
-            self.address: int = self._memory.ptr
-            self.handle: bytes = runtime.ipcGetMemHandle(self.address)
-        except runtime.CUDARuntimeError as error:
-            raise Error(
-                f"cannot share a center of {size / 1e6:,.0f} MB on {device} ({error}); {USE_HOST}"
-            ) from None
+    def __init__(self, devices: Sequence[str], size: int) -> None:
+        """`size` is each one's."""
+        self.device, self._devices = devices[0], devices
+        self._memories, self.handles = [], list[bytes]()
+        for device in devices:
+            try:
+                select(device)
+                self._memories.append(memory := cupy.cuda.Memory(size + -size % EXPORT_GRANULE))
+                self.handles.append(runtime.ipcGetMemHandle(memory.ptr))
+            except runtime.CUDARuntimeError as error:
+                self.close()
+                raise Error(
+                    f"cannot share a center of {size / 1e6:,.0f} MB on {device} ({error}); "
+                    f"{USE_HOST}"
+                ) from None
+        self.addresses: list[int] = [memory.ptr for memory in self._memories]
+
+    def open_to(self, device: str) -> None:
+        """Let this process's kernels there reach every shard. Opening a handle does so itself."""
+        select(device)
+        for other in set(self._devices) - {device}:
+            try:
+                runtime.deviceEnablePeerAccess(gpu_index(other))
+            except runtime.CUDARuntimeError as error:
+                if "AlreadyEnabled" not in str(error):
+                    raise Error(f"{device} cannot reach {other} ({error}); {USE_HOST}") from None
 
     def close(self) -> None:
-        del self._memory
+        self._memories.clear()
 
 
 class ImportedMemory:
-    """Another process's allocation, mapped for `device`."""
+    """Another process's allocations, each mapped for one of `devices`."""
 
-    def __init__(self, handle: bytes, device: str) -> None:
-        self.device = device
-        try:
-            select(device)
-            self.address: int = runtime.ipcOpenMemHandle(handle)
-        except runtime.CUDARuntimeError as error:
-            raise Error(f"cannot open the center from {device} ({error}); {USE_HOST}") from None
+    def __init__(self, handles: Sequence[bytes], devices: Sequence[str]) -> None:
+        self.device, self._devices = devices[0], devices
+        self.addresses: list[int] = []
+        for handle, device in zip(handles, devices, strict=True):
+            try:
+                select(device)
+                self.addresses.append(runtime.ipcOpenMemHandle(handle))
+            except runtime.CUDARuntimeError as error:
+                self.close()
+                raise Error(f"cannot open the center from {device} ({error}); {USE_HOST}") from None
+
+    def open_to(self, device: str) -> None:
+        """They were opened for it."""
 
     def close(self) -> None:
-        with contextlib.suppress(runtime.CUDARuntimeError):  # the context has failed before
-            select(self.device)
-            runtime.ipcCloseMemHandle(self.address)
+        for address, device in zip(self.addresses, self._devices, strict=False):
+            with contextlib.suppress(runtime.CUDARuntimeError):  # the context has failed before
+                select(device)
+                runtime.ipcCloseMemHandle(address)

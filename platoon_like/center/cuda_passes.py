@@ -16,7 +16,8 @@ from platoon_like.center.passes import Pass, Stripes
 from platoon_like.hardware.driver import DRIVER
 from platoon_like.hardware.machine import gpu_index
 
-OPTIONS = ("--std=c++17", "--fmad=false")  # no fused multiply-add: the same bits as on the CPU
+# With no fused multiply-add the bits are the CPU's, except that CuPy flushes subnormal float32s.
+OPTIONS = ("--std=c++17", "--fmad=false")
 THREADS = 256
 CHUNK_BYTES = 32 << 10
 PORTABLE_AND_MAPPED = 3  # the flags of pinned memory, for which CuPy has no names
@@ -93,9 +94,12 @@ class KernelPass(GpuPass):
                 self.copy(self._tally, BLANK.ctypes.data, BLANK.nbytes)
         return super().conclude(background)
 
-    def settle(self) -> None:
+    def settle(self, stream: int | None = None) -> None:
         cuda.select(self._device)
-        runtime.deviceSynchronize()  # the script's last writes to the weights may be on any stream
+        if stream is None:
+            runtime.deviceSynchronize()
+        else:
+            runtime.streamSynchronize(stream)
 
     def follow(self, stream: int) -> None:
         cuda.select(self._device)
@@ -120,10 +124,11 @@ class PinnedPass(KernelPass):
 
     def __init__(self, stripes: Stripes, device: str) -> None:
         super().__init__(stripes, device)
-        size = stripes.planes * stripes.size
-        try:
-            runtime.hostRegister(stripes.address, size + -size % mmap.PAGESIZE, PORTABLE_AND_MAPPED)
-            self.state.center = runtime.pointerGetAttributes(stripes.address).devicePointer
+        first, size = stripes.shards[0], len(stripes.shards) * stripes.planes * stripes.plane_bytes
+        try:  # host shards lie one after another
+            runtime.hostRegister(first, size + -size % mmap.PAGESIZE, PORTABLE_AND_MAPPED)
+            mapped = runtime.pointerGetAttributes(first).devicePointer
+            self.locate([mapped + shard - first for shard in stripes.shards])
         except runtime.CUDARuntimeError as error:
             warnings.warn(f"cannot pin the center ({error}); using slower copies", stacklevel=1)
             self._stage()
@@ -132,4 +137,4 @@ class PinnedPass(KernelPass):
         if not self._gpu.stage:
             with contextlib.suppress(runtime.CUDARuntimeError):  # the context has failed before
                 cuda.select(self._device)
-                runtime.hostUnregister(self.stripes.address)
+                runtime.hostUnregister(self.stripes.shards[0])

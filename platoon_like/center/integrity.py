@@ -6,8 +6,6 @@ one; and the first checks that. Both go through the passes that training uses.
 """
 
 import contextlib
-import functools
-import timeit
 
 import msgspec
 import numpy as np
@@ -18,9 +16,10 @@ from platoon_like.center.locks import Locks
 from platoon_like.center.native import Op
 from platoon_like.center.store import Center, Handle
 from platoon_like.errors import USE_HOST, Error
+from platoon_like.hardware import location as locations
 from platoon_like.system import shared_memory
 
-CHECK_BYTES = 4 << 20
+CHECK_BYTES = 4 << 20  # for each GPU
 OUTWARD, BACK = 1, 2  # the seeds of the two patterns
 
 
@@ -36,8 +35,8 @@ class Finding(msgspec.Struct, frozen=True):
 class Scratch:
     """The owner's side. It has locks of its own, so it never delays training."""
 
-    def __init__(self, location: str, name: str, size: int = CHECK_BYTES) -> None:
-        self._name = name
+    def __init__(self, location: str, name: str) -> None:
+        self._name, size = name, CHECK_BYTES * max(len(locations.gpus(location)), 1)
         self._center = Center.create(location, size, name, Locks().initialise())
         self.handle = self._center.handle
         self._transfer(Op.PUSH, _pattern(OUTWARD, size))
@@ -58,21 +57,23 @@ class Scratch:
 
     def _transfer(self, op: Op, values: NDArray[np.float32]) -> None:
         with contextlib.closing(self._center.make_pass("cpu", lambda: None)) as walk:
-            walk.bind(_rows(values.ctypes.data, values.nbytes))
+            walk.bind(flat_rows(values.ctypes.data, values.nbytes))
             walk.run(op)
 
 
-def visit(handle: Handle, device: str, weights_device: str, *, timed: bool = False) -> Finding:
+def visit(handle: Handle, device: str, weights_device: str) -> Finding:
     """The other side, as a worker on `device` whose weights lie on `weights_device`."""
     try:
         with contextlib.ExitStack() as held:
             center = Center.open(handle, Locks().initialise(), device)
             held.callback(center.close)
-            if handle.location == "host":
-                shared_memory.remove(handle.key.decode())  # so that a killed owner leaves nothing
+            if handle.on_host:
+                shared_memory.remove(
+                    handle.keys[0].decode()
+                )  # so that a killed owner leaves nothing
             walk = center.make_pass(weights_device, lambda: None)
             held.callback(walk.close)
-            walk.bind(_rows(weights := walk.allocate(handle.size), handle.size))
+            walk.bind(flat_rows(weights := walk.allocate(handle.size), handle.size))
             found, answer = np.empty(handle.size // 4, np.float32), _pattern(BACK, handle.size)
             walk.run(Op.PULL)
             walk.copy(found.ctypes.data, weights, handle.size)
@@ -80,15 +81,12 @@ def visit(handle: Handle, device: str, weights_device: str, *, timed: bool = Fal
                 return Finding(f"a test pattern that {device} read was corrupt ({wrong})")
             walk.copy(weights, answer.ctypes.data, handle.size)
             walk.run(Op.PUSH)
-            if not timed:
-                return Finding()
-            exchange = functools.partial(walk.run, Op.EXCHANGE, 0.5)  # of equal values by now
-            return Finding(None, handle.size / min(timeit.repeat(exchange, number=1, repeat=5)))
+            return Finding()
     except (Error, RuntimeError) as error:  # CuPy's errors are RuntimeErrors
         return Finding.of(error)
 
 
-def _rows(address: int, size: int) -> NDArray[np.int64]:
+def flat_rows(address: int, size: int) -> NDArray[np.int64]:
     return Layout((Tensor("pattern", "float32", (size // 4,), (0,)),)).rows([address])
 
 

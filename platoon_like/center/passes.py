@@ -45,18 +45,27 @@ class Stripes:
     `check` is called ten times a second while a pass waits for a lock, and raises to give it up.
     """
 
-    address: int
-    size: int
+    shards: Sequence[int]  # their addresses
+    size: int  # of the center, in all shards together
     stripe_bytes: int
     locks: int
     check: Callable[[], None]
     gate: int = 0
-    planes: int = 1  # each of `size` bytes, one after another
+    planes: int = 1  # one after another in each shard
     in_flight: int = IN_FLIGHT  # the stripes that are queued on a GPU at once
 
     @property
     def count(self) -> int:
         return -(-self.size // self.stripe_bytes)
+
+    @property
+    def plane_bytes(self) -> int:
+        return plane_bytes(self.size, self.stripe_bytes, len(self.shards))
+
+
+def plane_bytes(size: int, stripe_bytes: int, shards: int) -> int:
+    """In each shard. They are dealt the stripes in turn."""
+    return size if shards == 1 else -(-size // (stripe_bytes * shards)) * stripe_bytes
 
 
 class Pass:
@@ -65,13 +74,19 @@ class Pass:
     def __init__(self, stripes: Stripes) -> None:
         self.stripes = stripes
         self.state = state = native.Walk(locks=stripes.locks, gate=stripes.gate, pid=os.getpid())
-        state.center, state.planes, state.in_flight = stripes.address, stripes.planes, 1
-        state.size = state.plane_bytes = stripes.size
+        state.size, state.plane_bytes = stripes.size, stripes.plane_bytes
+        state.planes, state.in_flight = stripes.planes, 1
+        self.locate(stripes.shards)
         state.stripe_bytes, state.exceeds_cache = stripes.stripe_bytes, stripes.size > CACHE_BYTES
         self.address = ctypes.addressof(state)
         self.measuring = False  # the distance costs a GPU a little, and the CPU nothing
         self._observer: Observer | None = None
         self._held: list[object] = []
+
+    def locate(self, shards: Sequence[int]) -> None:
+        """Say where the shards are, as the weights' device sees them."""
+        self._shards = np.array(shards, np.int64)
+        self.state.shards, self.state.shard_count = self._shards.ctypes.data, len(shards)
 
     def bind(self, rows: NDArray[np.int64]) -> None:
         """Say where the weights are, as `Layout.rows` gives it."""
@@ -142,8 +157,8 @@ class Pass:
             self._observer(self._stamps.tolist(), background)
         return None if self.state.diverged < 0 else int(self.state.diverged)
 
-    def settle(self) -> None:
-        """Wait until the weights' device has done all that is queued. Call it before `run`."""
+    def settle(self, stream: int | None = None) -> None:
+        """Wait for all that is queued on the weights' device, or on one stream, before `run`."""
 
     def follow(self, stream: int) -> None:
         """Make the next pass wait for what is now queued on a CUDA stream, and return at once."""

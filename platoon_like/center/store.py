@@ -1,15 +1,18 @@
-"""The memory that holds the center, on the host or on a GPU."""
+"""The memory that holds the center, in shards on the host or on GPUs."""
 
 import ctypes
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import msgspec
 
+from platoon_like.center import passes
 from platoon_like.center.locks import MAX_STRIPES, Locks
 from platoon_like.center.passes import IN_FLIGHT, Pass, Stripes
+from platoon_like.hardware import location as locations
+from platoon_like.hardware import memory
 from platoon_like.system import shared_memory
 
 MIB = 1 << 20
@@ -18,16 +21,31 @@ MIB = 1 << 20
 class Handle(msgspec.Struct, frozen=True):
     """What a worker needs to open the center."""
 
-    location: str  # "host" or "cuda:N"
+    location: str  # as in hardware/location.py
     size: int
-    key: bytes  # a segment's name, or a CUDA IPC handle
+    keys: list[bytes]  # the name of the one segment that has all host shards, or CUDA IPC handles
     planes: int  # equal parts of `size`: the center itself, then what its rule needs
     stripe_bytes: int
 
+    @property
+    def shards(self) -> list[str]:
+        return locations.shards(self.location)
+
+    @property
+    def on_host(self) -> bool:
+        return not locations.gpus(self.location)
+
+    @property
+    def shard_bytes(self) -> int:
+        plane = self.size // self.planes
+        return self.planes * passes.plane_bytes(plane, self.stripe_bytes, len(self.shards))
+
 
 class Memory(Protocol):
-    address: int
-    device: str  # through which this process reaches it
+    addresses: list[int]  # of the shards
+    device: str  # through which this process reaches them
+
+    def open_to(self, device: str) -> None: ...
 
     def close(self) -> None: ...
 
@@ -35,9 +53,12 @@ class Memory(Protocol):
 class HostMemory:
     device = "cpu"
 
-    def __init__(self, mapping: mmap.mmap) -> None:
-        self.address = shared_memory.address(mapping)
-        self.close = mapping.close
+    def __init__(self, mapping: mmap.mmap, handle: Handle) -> None:
+        first, self.close = shared_memory.address(mapping), mapping.close
+        self.addresses = [first + k * handle.shard_bytes for k in range(len(handle.shards))]
+
+    def open_to(self, device: str) -> None:
+        """A pass pins it for itself."""
 
 
 def stripe_bytes(location: str, size: int, mib: float | None = None) -> int:
@@ -45,11 +66,15 @@ def stripe_bytes(location: str, size: int, mib: float | None = None) -> int:
 
     On the host, short stripes keep waits short, but below 1 MiB they form a convoy when workers
     outnumber cores. On a GPU each stripe costs a launch and a wait, so they are few and large.
+    All shards get as many. On GPUs that is two at least, since a pass holds two stripes at once.
     """
-    most, smallest = (MAX_STRIPES, MIB) if location == "host" else (8, 64 * MIB)
+    shards, on_gpus = len(locations.shards(location)), bool(locations.gpus(location))
+    most, smallest = (8 * shards, 64 * MIB) if on_gpus else (MAX_STRIPES, MIB)
     if mib:
         most, smallest = MAX_STRIPES, math.ceil(mib * MIB)
-    stripe = -(-size // min(max(size // smallest, 1), most))
+    fewest = IN_FLIGHT if on_gpus and shards > 1 and not mib else 1
+    each = max(min(size // smallest, most, MAX_STRIPES) // shards, fewest)
+    stripe = -(-size // (each * shards))
     return stripe + -stripe % mmap.PAGESIZE
 
 
@@ -68,38 +93,45 @@ class Center:
         locks: Locks,
         planes: int = 1,
         stripe_mib: float | None = None,
+        nodes: Sequence[int] = (),
     ) -> "Center":
-        """Allocate it. The creator removes the segment `name`, which a host center uses."""
+        """Allocate it. The creator removes the segment `name`, which a host center uses.
+
+        Host shards are dealt to the NUMA `nodes`, and a single one is interleaved over them.
+        """
         stripe = stripe_bytes(location, size // planes, stripe_mib)
-        if location == "host":
-            handle = Handle(location, size, name.encode(), planes, stripe)
-            return cls(handle, HostMemory(shared_memory.create(name, size)), locks)
+        handle = Handle(location, size, [name.encode()], planes, stripe)
+        if handle.on_host:
+            homes = map(memory.preferring, memory.deal(nodes, len(handle.shards)))
+            mapping = shared_memory.create(name, handle.shard_bytes, list(homes))
+            return cls(handle, HostMemory(mapping, handle), locks)
         from platoon_like.center import cuda
 
-        memory = cuda.OwnedMemory(location, size)
-        return cls(Handle(location, size, memory.handle, planes, stripe), memory, locks)
+        owned = cuda.OwnedMemory(handle.shards, handle.shard_bytes)
+        return cls(msgspec.structs.replace(handle, keys=owned.handles), owned, locks)
 
     @classmethod
     def open(cls, handle: Handle, locks: Locks, device: str) -> "Center":
         """Open another process's center, for a worker on `device`."""
-        if handle.location == "host":
-            return cls(handle, HostMemory(shared_memory.attach(handle.key.decode())), locks)
+        if handle.on_host:
+            mapping = shared_memory.attach(handle.keys[0].decode())
+            return cls(handle, HostMemory(mapping, handle), locks)
         from platoon_like.center import cuda
 
-        via = handle.location if device == "cpu" else device
-        return cls(handle, cuda.ImportedMemory(handle.key, via), locks)
+        via = [shard if device == "cpu" else device for shard in handle.shards]
+        return cls(handle, cuda.ImportedMemory(handle.keys, via), locks)
 
     def make_pass(self, device: str, check: Callable[[], None], in_flight: int = IN_FLIGHT) -> Pass:
         """A pass for weights that lie on `device`. `check` is as in Stripes."""
-        location, planes = self.handle.location, self.handle.planes
-        size = self.handle.size // planes
+        handle, shards = self.handle, self._memory.addresses
+        size, stripe = handle.size // handle.planes, handle.stripe_bytes
         locks, gate = map(ctypes.addressof, (self._locks.stripes, self._locks.gate))
-        address, stripe = self._memory.address, self.handle.stripe_bytes
-        stripes = Stripes(address, size, stripe, locks, check, gate, planes, in_flight)
-        if device == "cpu" and location == "host":
+        stripes = Stripes(shards, size, stripe, locks, check, gate, handle.planes, in_flight)
+        if device == "cpu" and handle.on_host:
             return Pass(stripes)
         from platoon_like.center.cuda_passes import KernelPass, PinnedPass, StagedPass
 
         if device == "cpu":
             return StagedPass(stripes, self._memory.device)
-        return (PinnedPass if location == "host" else KernelPass)(stripes, device)
+        self._memory.open_to(device)
+        return (PinnedPass if handle.on_host else KernelPass)(stripes, device)

@@ -16,21 +16,22 @@ class Widened:
         self._places = [i for i, t in enumerate(layout.tensors) if t.trained and t.dtype in NARROW]
         self._layout = Layout(tuple(layout.tensors[place] for place in self._places))
         self._locks, size = Locks().initialise(), self._layout.size
-        stripes = Stripes(0, size, size, ctypes.addressof(self._locks.stripes), lambda: None)
+        stripes = Stripes([0], size, size, ctypes.addressof(self._locks.stripes), lambda: None)
         if device == "cpu":
             self._pass = Pass(stripes)
         else:
             from platoon_like.center.cuda_passes import KernelPass
 
             self._pass = KernelPass(stripes, device)
-        self._pass.state.center = self._pass.allocate(size)
+        self._address = self._pass.allocate(size)
+        self._pass.locate([self._address])
 
     def bind(self, addresses: Sequence[int]) -> list[int]:
         """Takes those of all the model's tensors. Returns them with the copies' in their place."""
         rows, wide = self._layout.rows([addresses[place] for place in self._places]), [*addresses]
         self._pass.bind(rows)
         for place, begin in zip(self._places, rows[:, 1].tolist(), strict=True):
-            wide[place] = self._pass.state.center + begin
+            wide[place] = self._address + begin
         return wide
 
     def fill(self) -> None:

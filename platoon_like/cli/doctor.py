@@ -10,16 +10,17 @@ from collections.abc import Iterator
 
 import msgspec
 
-from platoon_like.center.probe import Probe, Visitor
+from platoon_like.center.probe import TIMED_BYTES, Probe
+from platoon_like.center.probe.messages import Outcome, Visitor
 from platoon_like.config import placement
 from platoon_like.config.placement import Placement, Row
 from platoon_like.config.schema import Config, Run
-from platoon_like.hardware import devices, driver, memory, nvml, topology
+from platoon_like.hardware import devices, driver, nvml, topology
 from platoon_like.hardware.machine import Gpu, Machine, Node, cpus_of, format_ranges
 from platoon_like.hardware.reader import read_machine
 from platoon_like.text import table
 
-MEASURED_BYTES = 128 << 20
+MEASURED_BYTES, MODEL_BYTES = TIMED_BYTES, 512 << 20  # the center, and the model that it stands for
 MIB = 1 << 20
 # Each name in the report, and the distributions that may provide it.
 PACKAGES = {
@@ -50,6 +51,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     center: str
     center_nodes: tuple[int, ...]
     paths: list[Measurement]
+    contexts: dict[str, dict[str, int]]  # bytes on each GPU, for each place of the center
     notes: list[str]
 
 
@@ -59,18 +61,13 @@ def examine() -> Report:
     config = Config(Run(devices=devices.default_devices(None)))
     plan = placement.place(machine, config)
     notes = [*_missing(machine), *plan.notes]
-    paths: list[Measurement] = []
+    outcomes, center = dict[str, Outcome](), next(iter(plan.on_gpus), plan.on_host)
     if not machine.gpus or _installed("cupy"):
-        if plan.gpu and not plan.obstacle:
-            paths += _measure(machine, config, plan, plan.gpu, MEASURED_BYTES)
         size = min(MEASURED_BYTES, max(free // 2 // MIB, 1) * MIB)
-        with memory.preferring(plan.host_nodes):
-            paths += _measure(machine, config, plan, "host", size)
-    center = plan.gpu or "host"
-    problems = [plan.obstacle, *(path.problem for path in paths if path.center == plan.gpu)]
-    if reason := next(filter(None, problems), None):
-        notes.append(f"the center would go in host memory, not on {plan.gpu}: {reason}")
-        center = "host"
+        outcomes = _measure(machine, config, plan, size)
+        center, reason = placement.choose(plan, outcomes, lambda _: None)
+        if reason:
+            notes.append(f"the center would go {placement.describe_refusal(plan, center, reason)}")
     if warning := topology.crossing(machine, config.devices, center):
         notes.append(warning)
     routes = [topology.path(machine, device, center) for device in config.devices]
@@ -82,7 +79,8 @@ def examine() -> Report:
         workers=placement.rows(machine, config, routes),
         center=center,
         center_nodes=plan.host_nodes if center == "host" else (),
-        paths=paths,
+        paths=[path for o in outcomes.values() for path in _measurements(machine, config, o)],
+        contexts={where: o.contexts for where, o in outcomes.items() if any(o.contexts.values())},
         notes=notes,
     )
 
@@ -98,20 +96,26 @@ def describe(report: Report) -> str:
         "NUMA nodes": _nodes(report.nodes),
         "Shared memory": [f"{report.free_shared_memory / 1e6:,.0f} MB free"],
         "A run with no flags": [*placement.describe(report.workers), f"center: {center}"],
-        "Paths, in bytes of center exchanged": _paths(report.paths) if report.paths else [],
+        "Paths, with all workers exchanging at once": _paths(report.paths) if report.paths else [],
+        "GPU memory that the run's contexts take": _contexts(report.contexts),
         "Notes": report.notes,
     }
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)
 
 
-def _measure(
-    machine: Machine, config: Config, plan: Placement, center: str, size: int
-) -> Iterator[Measurement]:
+def _measure(machine: Machine, config: Config, plan: Placement, size: int) -> dict[str, Outcome]:
     visitors = list(map(Visitor, config.devices, (affinity.cpus for affinity in plan.affinities)))
-    with contextlib.closing(Probe(center, visitors, size=size, timed=True)) as probe:
-        for rank, (device, found) in enumerate(zip(config.devices, probe.findings(), strict=True)):
-            path = topology.path(machine, device, center)
-            yield Measurement(rank, device, center, path, found.bytes_per_second, found.problem)
+    places = list(dict.fromkeys([plan.on_host, *placement.worth_probing(plan, config)]))
+    gpus = {f"cuda:{index}": gpu for index, gpu in enumerate(machine.gpus)}
+    with contextlib.closing(Probe(places, visitors, plan.host_nodes, gpus)) as probe:
+        probe.finish(MODEL_BYTES if gpus else size, size)
+        return probe.outcomes()
+
+
+def _measurements(machine: Machine, config: Config, outcome: Outcome) -> Iterator[Measurement]:
+    for rank, (device, found) in enumerate(zip(config.devices, outcome.findings, strict=True)):
+        center, path = outcome.location, topology.path(machine, device, outcome.location)
+        yield Measurement(rank, device, center, path, found.bytes_per_second, found.problem)
 
 
 def _missing(machine: Machine) -> Iterator[str]:
@@ -124,6 +128,8 @@ def _missing(machine: Machine) -> Iterator[str]:
         return
     if not _installed("cupy"):
         yield f"training on a GPU {devices.needs_cupy()}"
+    elif devices.cuda_major() < 13 and _version("cupy-cuda13x"):
+        yield f"CUDA 13 cannot serve this driver and these GPUs, so the run {devices.needs_cupy()}"
     if not _installed("pynvml"):
         yield "NVLink, PCIe switches and free GPU memory go unseen: pip install nvidia-ml-py"
 
@@ -136,11 +142,14 @@ def _versions() -> dict[str, str | None]:
     found: dict[str, str | None]
     found = {"python": platform.python_version(), "linux": platform.release()}
     for name, distributions in PACKAGES.items():
-        found[name] = None
-        for distribution in distributions:
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                found[name] = importlib.metadata.version(distribution)
+        found[name] = next(filter(None, map(_version, distributions)), None)
     return found | {"driver": nvml.driver_version(), "cuda": driver.version()}
+
+
+def _version(distribution: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(distribution)
+    return None
 
 
 def _free_shared_memory() -> int:
@@ -177,6 +186,15 @@ def _paths(paths: list[Measurement]) -> list[str]:
     lines: list[tuple[object, ...]] = [("worker", "device", "center", "path", "bandwidth")]
     for path in paths:
         speed = path.bytes_per_second
-        result = f"{speed / 1e9:.2f} GB/s" if speed else f"failed: {path.problem}"
+        result = f"{speed / 1e9:.2f} GB/s" if speed else "intact, and not timed"
+        result = f"failed: {path.problem}" if path.problem else result
         lines.append((path.worker, path.device, path.center, path.path, result))
     return table(lines)
+
+
+def _contexts(contexts: dict[str, dict[str, int]]) -> list[str]:
+    """The center comes on top, in equal parts on the GPUs that hold it."""
+    lines = [
+        [where, *(f"{n / 1e6:,.0f} MB" for n in each.values())] for where, each in contexts.items()
+    ]
+    return table([["center", *next(iter(contexts.values()))], *lines]) if lines else []

@@ -49,7 +49,7 @@ def checked(key: str, value: Any, typed: str | None = None) -> Entry:
         wanted = get_args(_TYPES[key])[-1].description
         shown = json.dumps(value, default=str, ensure_ascii=False)
         raise UsageError(f"{typed} must be {wanted}, not {shown:.80}") from None
-    if key.startswith("sync.") and isinstance(clean, list):
+    if key.startswith("sync.") and key != "sync.center" and isinstance(clean, list):
         starts = [start for start, _ in clean]
         if starts[:1] != [0] or any(a >= b for a, b in pairwise(starts)):
             raise UsageError(

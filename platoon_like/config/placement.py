@@ -1,13 +1,15 @@
 """A whole run's placement, from the machine and the config, and how it is shown."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
-from platoon_like.config.schema import Config
-from platoon_like.hardware import topology
+from platoon_like.center.probe.messages import Outcome
+from platoon_like.config.schema import MAX_SHARDS, Config
+from platoon_like.hardware import location, topology
 from platoon_like.hardware.affinity import Affinity, assign, center_nodes
-from platoon_like.hardware.machine import Machine, format_ranges
+from platoon_like.hardware.location import HOST
+from platoon_like.hardware.machine import Machine, format_ranges, gpu_index
 from platoon_like.hardware.reader import read_machine
 from platoon_like.text import table
 
@@ -15,8 +17,8 @@ from platoon_like.text import table
 class Placement(msgspec.Struct, frozen=True):
     affinities: list[Affinity]  # by rank
     notes: list[str]
-    gpu: str | None  # where the center should go, unless that is the host
-    obstacle: str | None  # why it cannot
+    on_gpus: dict[str, str | None]  # where the center may go, the likeliest first, and why not
+    on_host: str  # where it goes otherwise
     host_nodes: tuple[int, ...]  # for a center in host memory; none: wherever it falls
 
 
@@ -32,8 +34,7 @@ class Row(msgspec.Struct, frozen=True):
 
 
 def machine_for(config: Config) -> Machine:
-    named = {*config.devices, config.sync.center}
-    return read_machine(gpus=not named <= {"cpu", "auto", "host"})
+    return read_machine(gpus=not {*config.devices, *config.sync.shards} <= {"cpu", "host"})
 
 
 def affinity_of(config: Config, rank: int) -> Affinity:
@@ -42,19 +43,56 @@ def affinity_of(config: Config, rank: int) -> Affinity:
 
 
 def place(machine: Machine, config: Config) -> Placement:
-    workers, wanted = config.run.devices, config.sync.center
     assigned = assign(machine, config.devices, config.run.cpus)
-    if wanted == "auto":
-        gpu = None if "cpu" in workers else topology.best_center(machine, workers)
-    else:
-        gpu = None if wanted == "host" else wanted
+    nodes = center_nodes(machine, assigned.affinities[: len(config.run.devices)])
+    wanted = _wanted(machine, config, len(nodes))
+    on_gpus = filter(location.gpus, wanted)
     return Placement(
         affinities=assigned.affinities,
         notes=assigned.notes,
-        gpu=gpu,
-        obstacle=topology.obstacle(machine, gpu, config.devices) if gpu else None,
-        host_nodes=center_nodes(machine, assigned.affinities[: len(workers)]),
+        on_gpus={each: topology.obstacle(machine, each, config.devices) for each in on_gpus},
+        on_host=next((each for each in wanted if not location.gpus(each)), HOST),
+        host_nodes=nodes,
     )
+
+
+def _wanted(machine: Machine, config: Config, nodes: int) -> list[str]:
+    workers, sync = config.run.devices, config.sync
+    if sync.shards:
+        return [location.of(sync.shards)]
+    if "cpu" in workers:
+        return [location.of([HOST] * (max(nodes, 1) if sync.center == "spread" else 1))]
+    spread = location.of(sorted(set(workers), key=gpu_index)[:MAX_SHARDS])
+    return [spread] if sync.center == "spread" else [topology.best_center(machine, workers), spread]
+
+
+def worth_probing(plan: Placement, config: Config) -> list[str]:
+    """The safest first. With one GPU, no other place could be faster."""
+    open_ = [each for each, obstacle in plan.on_gpus.items() if not obstacle]
+    is_a_choice = config.sync.center == "auto" and len(plan.on_gpus) > 1
+    return [plan.on_host] * bool(open_ and is_a_choice) + open_
+
+
+def choose(
+    plan: Placement, outcomes: Mapping[str, Outcome], lacks_room: Callable[[str], str | None]
+) -> tuple[str, str | None]:
+    """The fastest place that works, and why the likeliest does not, if so. The host always does.
+
+    Places that were not timed keep their order. `lacks_room` is only asked of one that would win.
+    """
+    reasons = {each: why or outcomes[each].problem for each, why in plan.on_gpus.items()}
+    speeds = {each: outcome.bytes_per_second for each, outcome in outcomes.items()}
+    for each in sorted([*reasons, plan.on_host], key=lambda each: -speeds.get(each, 0)):
+        if each != plan.on_host:
+            reasons[each] = reasons[each] or lacks_room(each)
+        if not reasons.get(each):
+            break
+    return each, next(iter(reasons.values()), None)
+
+
+def describe_refusal(plan: Placement, chosen: str, reason: str) -> str:
+    where = f"on {chosen}" if location.gpus(chosen) else "in host memory"
+    return f"{where}, not on {next(iter(plan.on_gpus))}: {reason}"
 
 
 def rows(machine: Machine, config: Config, paths: Sequence[str]) -> list[Row]:
@@ -79,7 +117,9 @@ def describe(placed: Sequence[Row]) -> list[str]:
     return table([header, *map(msgspec.structs.astuple, placed)])
 
 
-def describe_host(nodes: Sequence[int]) -> str:
+def describe_host(nodes: Sequence[int], shards: int = 1) -> str:
+    if shards > 1 and nodes:
+        return f"host, in {shards} shards on nodes {format_ranges(nodes[:shards])}"
     if len(nodes) > 1:
         return f"host, interleaved over nodes {format_ranges(nodes)}"
     return f"host, node {nodes[0]}" if nodes else "host"

@@ -32,10 +32,11 @@ def resolve(*layers: Iterable[Entry], earlier: Config | None = None) -> Config:
     chosen = _merge(*layers)
     chosen = {k: Entry(k, value, k) for k, value in _defaults(chosen, earlier).items()} | chosen
     chosen["run.devices"] = _devices(chosen.pop("run.workers", None), chosen)
-    for key in ("validation.device", "sync.center"):
-        if key in chosen and chosen[key].value not in ("auto", "host", None):
-            devices.require(chosen[key].value, chosen[key].typed)
     config = msgspec.convert(_tables(chosen.values()), Config)
+    if config.validation.device:
+        devices.require(config.validation.device, chosen["validation.device"].typed)
+    if config.sync.shards:
+        _require_shards(config.sync.shards, chosen["sync.center"].typed)
     _require_cpus(config)
     require_repeatable(config.sync, config.run.deterministic)
     if config.run.tensorboard:
@@ -144,6 +145,7 @@ def _devices(workers: Entry | None, chosen: Mapping[str, Entry]) -> Entry:
             chosen[key].value if key in chosen else None
             for key in ("sync.center", "validation.device")
         )
+        center = center[0] if isinstance(center, list) else center
         names = _choose_devices(workers.value if workers else None, center, validator)
         listed = Entry("run.devices", names, workers.typed if workers else "the default")
     for device in listed.value:
@@ -172,6 +174,15 @@ def _choose_devices(workers: int | None, center: str | None, validator: str | No
     if workers and workers < driver.gpu_count():
         return topology.best_devices(read_machine(gpus=True), workers, center, validator)
     return devices.default_devices(workers)
+
+
+def _require_shards(shards: list[str], typed: str) -> None:
+    if set(shards) == {"host"}:
+        return
+    if "host" in shards:
+        raise UsageError(f"{typed} mixes the host with GPUs; its shards must be of one kind")
+    for gpu in shards:
+        devices.require(gpu, typed)
 
 
 def _require_cpus(config: Config) -> None:

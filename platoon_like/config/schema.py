@@ -11,7 +11,7 @@ from platoon_like.center.passes import IN_FLIGHT
 from platoon_like.center.rules import RULES, Rule
 from platoon_like.config.warmup import WORTH
 
-MAX_WORKERS = 256
+MAX_WORKERS, MAX_SHARDS = 256, 64
 NEVER = 2**63 - 1  # a count that no run reaches
 RULE_NAMES = (*RULES, "auto")
 
@@ -23,6 +23,7 @@ _OR_SCHEDULE = ", or a schedule of [examples, value] pairs"
 _Examples = Annotated[int, Meta(ge=0, le=_HUGE)]
 _Count = Annotated[int, Meta(ge=1, le=_HUGE)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
+_Shard = Annotated[str, Meta(pattern=rf"^(host|{_GPU})\Z")]
 _Size = Annotated[float, Meta(ge=0, le=_HUGE)]
 
 Count = Annotated[_Count | None, Meta(description="a whole number, at least 1")]
@@ -80,8 +81,12 @@ class Sync(Struct, frozen=True):
     ] = 10
     eta: Size = None
     center: Annotated[
-        str,
-        Meta(pattern=rf"^(auto|host|{_GPU})\Z", description='"auto", "host" or like "cuda:0"'),
+        Annotated[str, Meta(pattern=rf"^(auto|spread|host|{_GPU})\Z")]
+        | Annotated[list[_Shard], Meta(min_length=1, max_length=MAX_SHARDS)],
+        Meta(
+            description='"auto", "spread", "host", like "cuda:0", or a list of up to '
+            f'{MAX_SHARDS} shards, each "host" or like "cuda:0"'
+        ),
     ] = "auto"
     overlap: Switch = False
     stripe_mib: Annotated[
@@ -104,6 +109,13 @@ class Sync(Struct, frozen=True):
     def kind(self) -> Rule:
         """The rule that holds after any warm-up."""
         return _rule(self.rule, bool(self.warmup))
+
+    @property
+    def shards(self) -> list[str]:
+        """Those that `center` names, which "auto" and "spread" do not."""
+        if isinstance(self.center, list):
+            return self.center
+        return [] if self.center in ("auto", "spread") else [self.center]
 
     @property
     def has_warmup(self) -> bool:

@@ -13,7 +13,7 @@ from platoon_like.center.passes import Pass
 from platoon_like.center.rules import Rule
 from platoon_like.center.store import Center, Handle
 from platoon_like.controller.context import Context, Part
-from platoon_like.controller.placement import Placement
+from platoon_like.controller.placement import Placement, Room
 from platoon_like.errors import Error, UsageError
 from platoon_like.run import best, checkpoint
 from platoon_like.run import weights as files
@@ -61,9 +61,9 @@ class CenterOwner(Part):
     def _planes(self) -> int:
         return self.rule.planes(self._config.sync.outer[1])
 
-    def room_for(self, layout: Layout) -> int:
-        """The bytes that the center takes on its device, with what joins keep beside it."""
-        return math.ceil(layout.size * (self._planes + JOIN_COPIES * self._machines.several))
+    def room_for(self, layout: Layout) -> Room:
+        joins = math.ceil(layout.size * JOIN_COPIES) * self._machines.several
+        return Room(layout.size, layout.size * self._planes, joins)
 
     def admit(self, layout: Layout) -> Handle | None:
         """Make the center and return its handle or, if there is one, check the model against it."""

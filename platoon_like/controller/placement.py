@@ -1,26 +1,45 @@
 """Where the run goes on this machine: each worker's affinity, and a center that all can reach."""
 
 import contextlib
+import functools
 import os
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from platoon_like.center.integrity import Finding, Scratch
-from platoon_like.center.probe import Probe, Visitor
-from platoon_like.center.store import Center
+from platoon_like.center.probe import Probe
+from platoon_like.center.probe.messages import Outcome, Visitor
+from platoon_like.center.store import Center, Handle
 from platoon_like.config import placement
 from platoon_like.controller.context import Context, Part
 from platoon_like.errors import USE_HOST, Error, UsageError
-from platoon_like.hardware import memory, nvml, pinning, topology
+from platoon_like.hardware import location, nvml, pinning, topology
 from platoon_like.hardware.affinity import Affinity, assign
+from platoon_like.hardware.machine import gpu_index
 from platoon_like.hardware.reader import read_machine
 from platoon_like.ipc import messages
 from platoon_like.run import events
 
+TIMED_FROM = 8 << 20  # bytes of a model. A smaller one's exchange is quick anywhere.
+
+
+class Room(NamedTuple):
+    """In bytes."""
+
+    model: int
+    center: int  # with its planes
+    beside: int  # its first shard
+
+    def on(self, gpu: str, center: str) -> int:
+        shards = location.shards(center)
+        return self.center * shards.count(gpu) // len(shards) + self.beside * (gpu == shards[0])
+
 
 class Placement(Part):
-    """Helper processes try out a GPU center while the workers start, and the first model settles
-    where the center goes. Every worker checks its own path to that place before it attaches.
+    """Helper processes try out the places on GPUs while the workers start, and the first model
+    settles where the center goes. Every worker checks its own path to there before it attaches.
     """
 
     def __init__(self, context: Context, name: str) -> None:
@@ -32,9 +51,12 @@ class Placement(Part):
         self._location: str | None = None
         self._paths: list[str] = []
         self._scratches: dict[int, tuple[Scratch, str]] = {}
-        self._probe: Probe | None = None
-        if plan.gpu and not plan.obstacle:
-            self._probe = Probe(plan.gpu, list(map(Visitor, dict.fromkeys(config.devices))))
+        self._probed, self._probe = placement.worth_probing(plan, config), None
+        self._outcomes: dict[str, Outcome] = {}
+        if self._probed:
+            placed = dict(zip(config.devices, plan.affinities, strict=True))
+            visitors = [Visitor(device, affinity.cpus) for device, affinity in placed.items()]
+            self._probe = Probe(self._probed, visitors, plan.host_nodes)
 
     def affinity(self, rank: int, device: str) -> Affinity:
         if device != "cpu" and not self._machine.gpus:
@@ -49,13 +71,13 @@ class Placement(Part):
         self._devices[rank] = device if visible else "cpu"
         return assign(self._machine, self._devices, self._config.run.cpus).affinities[rank]
 
-    def path_check(self, rank: int, size: int, weights_device: str) -> messages.PathCheck:
-        """The check that a worker must pass before it may attach to a center of `size` bytes."""
+    def path_check(self, rank: int, room: Room, weights_device: str) -> messages.PathCheck:
+        """The check that a worker must pass before it may attach."""
         if self._location is None:
-            self._location = self._settle(size, weights_device)
+            self._location = self._settle(room, weights_device)
         if self._location is None:
             return messages.PathCheck(pending=True)
-        if self._location == "host" and weights_device == "cpu":
+        if not location.gpus(self._location) and weights_device == "cpu":
             return messages.PathCheck()  # plain memory, with nothing between
         self._drop_scratch(rank)
         scratch = Scratch(self._location, f"{self._name}-check-{rank}")
@@ -71,18 +93,17 @@ class Placement(Part):
             problem = scratch.confirm(finding, device).problem
         self._log.event(events.PathChecked(rank, self._location, problem))
         if problem:
-            advice = "run `platoon-like doctor`" if self._location == "host" else USE_HOST
+            advice = "run `platoon-like doctor`" if scratch.handle.on_host else USE_HOST
             raise Error(f"it cannot use the center on {self._location}: {problem}; {advice}")
 
     def build(self, size: int, planes: int) -> Center:
         """Allocate the center where it was settled to go, and show the placement."""
         if self._location is None:
             raise Error("a worker must check its path before it attaches")
-        nodes = self._plan.host_nodes if self._location == "host" else ()
-        mib = self._config.sync.stripe_mib
-        with memory.preferring(nodes):
-            center = Center.create(self._location, size, self._name, self._block.locks, planes, mib)
-        self._announce(self._location, nodes)
+        nodes = () if location.gpus(self._location) else self._plan.host_nodes
+        locks, mib = self._block.locks, self._config.sync.stripe_mib
+        center = Center.create(self._location, size, self._name, locks, planes, mib, nodes)
+        self._announce(center.handle, nodes)
         return center
 
     def close(self) -> None:
@@ -90,57 +111,74 @@ class Placement(Part):
         for rank in list(self._scratches):
             self._drop_scratch(rank)
 
-    def _settle(self, size: int, weights_device: str) -> str | None:
+    def _settle(self, room: Room, weights_device: str) -> str | None:
         """Where the center goes, or None until the probe is over."""
-        gpu, auto = self._plan.gpu, self._config.sync.center == "auto"
-        location = "host"
-        if gpu and not (auto and weights_device == "cpu"):
-            if self._probe and not self._probe.done():
-                return None
-            if not (reason := self._plan.obstacle or self._try(gpu, size, auto)):
-                location = gpu
-            elif auto:
-                self._log.warn(f"the center goes in host memory, not on {gpu}: {reason}")
-            else:
-                kind = UsageError if self._plan.obstacle else Error
-                raise kind(f"sync.center is {gpu}, but {reason}; {USE_HOST}")
+        plan, auto = self._plan, self._config.sync.center == "auto"
+        chosen = plan.on_host
+        if plan.on_gpus and not (auto and weights_device == "cpu"):
+            if self._probe:
+                is_timed = len(self._probed) > 1 and room.model >= TIMED_FROM
+                self._probe.finish(room.model * is_timed)
+                if not self._probe.done():
+                    return None
+                self._outcomes = self._probe.outcomes()
+            chosen = self._choose(room, auto)
         self._end_probe()
         self._paths = [
-            topology.path(self._machine, "cpu" if weights_device == "cpu" else device, location)
+            topology.path(self._machine, "cpu" if weights_device == "cpu" else device, chosen)
             for device in self._config.devices
         ]
-        return location
+        return chosen
 
-    def _try(self, gpu: str, size: int, leave_room: bool) -> str | None:
-        """Why the center cannot go on `gpu`. Allocating comes last, as it costs a context there."""
-        assert self._probe, "a GPU with no obstacle is probed"
-        for finding in self._probe.findings():
-            if finding.problem:
-                return finding.problem
-        described = self._machine.gpu(gpu)
-        free = nvml.free_memory(described)
-        if leave_room and (
-            reason := topology.crowding(size, described.memory if free is None else free)
-        ):
-            return reason
+    def _choose(self, room: Room, auto: bool) -> str:
+        plan, lacks_room = self._plan, functools.partial(self._lacks_room, room, auto)
+        chosen, reason = placement.choose(plan, self._outcomes, lacks_room)
+        if reason and auto:
+            self._log.warn(f"the center goes {placement.describe_refusal(plan, chosen, reason)}")
+        elif reason:
+            ((wanted, obstacle),) = plan.on_gpus.items()
+            kind = UsageError if obstacle else Error
+            raise kind(f"sync.center is {wanted}, but {reason}; {USE_HOST}")
+        return chosen
+
+    def _lacks_room(self, room: Room, leave_room: bool, center: str) -> str | None:
+        """Allocating comes last, as it costs a context on each GPU."""
+        for gpu in location.gpus(center) if leave_room else ():
+            free = nvml.free_memory(described := self._machine.gpu(gpu))
+            free = described.memory if free is None else free
+            if reason := topology.crowding(room.on(gpu, center), free):
+                return reason
         try:
-            Center.create(gpu, size, self._name, self._block.locks).close()
+            Center.create(center, room.center, self._name, self._block.locks).close()
         except Error as error:
             return Finding.of(error).problem
         return None
 
-    def _announce(self, location: str, nodes: tuple[int, ...]) -> None:
+    def _announce(self, handle: Handle, nodes: tuple[int, ...]) -> None:
         rows = placement.rows(self._machine, self._config, self._paths)
         if (threads := os.environ.get(pinning.THREADS, "")).isdecimal():  # the user's choice holds
             rows = [replace(row, threads=int(threads)) for row in rows]
-        self._log.event(events.Placement(rows, location, nodes))
-        lines = [*placement.describe(rows), *self._plan.notes]
+        self._log.event(events.Placement(rows, handle.location, nodes))
+        lines = [*placement.describe(rows), *self._plan.notes, *self._figures(handle)]
         if nodes:
-            lines.append(f"the center's memory: {placement.describe_host(nodes)}")
+            where = placement.describe_host(nodes, len(handle.shards))
+            lines.append(f"the center's memory: {where}")
         for line in lines:
             self._log.inform(line)
-        if warning := topology.crossing(self._machine, self._config.run.devices, location):
+        if warning := topology.crossing(self._machine, self._config.run.devices, handle.location):
             self._log.warn(warning)
+
+    def _figures(self, handle: Handle) -> Iterator[str]:
+        for outcome in self._outcomes.values():
+            if speed := outcome.bytes_per_second:
+                yield f"on {outcome.location}, all workers together exchange {speed / 1e9:.1f} GB/s"
+        for name in sorted({*self._devices, *handle.shards} - {"cpu", "host"}, key=gpu_index):
+            if (free := nvml.free_memory(gpu := self._machine.gpu(name))) is not None:
+                yield (
+                    f"{name} has {(gpu.memory - free) / 1e6:,.0f} of {gpu.memory / 1e6:,.0f} MB in "
+                    "use, contexts included; the center takes "
+                    f"{handle.shard_bytes * handle.shards.count(name) / 1e6:,.0f} MB there"
+                )
 
     def _end_probe(self) -> None:
         if self._probe:

@@ -6,6 +6,8 @@ from platoon_like.errors import UsageError
 from platoon_like.hardware import driver
 from platoon_like.hardware.machine import gpu_index
 
+CUDA_13_FROM = (7, 5)  # the compute capability, so not a V100's
+
 
 def default_devices(workers: int | None) -> list[str]:
     """One device for each worker: every GPU or, with none, two workers on the CPU."""
@@ -26,6 +28,12 @@ def require(device: str, key: str) -> None:
         raise UsageError(f"{device} {needs_cupy()}, or train on the CPU with --devices cpu,cpu")
 
 
+def cuda_major() -> int:
+    """The newest CUDA that the driver runs, and that still compiles for all of these GPUs."""
+    if any(capability < CUDA_13_FROM for capability in driver.capabilities()):
+        return 12
+    return min(int((driver.version() or "13").partition(".")[0]), 13)
+
+
 def needs_cupy() -> str:
-    major = min(int((driver.version() or "13").partition(".")[0]), 13)
-    return f"needs CuPy: pip install 'platoon_like[cuda{major}]'"
+    return f"needs CuPy: pip install 'platoon_like[cuda{cuda_major()}]'"

@@ -15,6 +15,7 @@ from platoon_like.hardware.machine import Gpu, bus_id
 
 DRIVER = "libcuda.so.1"
 COMPUTE_MODE = 20  # CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, which is 0 when processes may share
+CAPABILITY = (75, 76)  # the attributes for its major and its minor number
 TEXT_BYTES = 256
 
 
@@ -29,6 +30,12 @@ def gpu_count() -> int:
 def gpus() -> list[Gpu]:
     """The visible GPUs, as yet without nodes and links."""
     return [_describe(_device(index)) for index in range(gpu_count())]
+
+
+def capabilities() -> list[tuple[int, ...]]:
+    """Each visible GPU's compute capability, like (9, 0)."""
+    each = map(_device, range(gpu_count()))
+    return [tuple(_attribute(device, number) for number in CAPABILITY) for device in each]
 
 
 def can_access(index: int, peer: int) -> bool:
@@ -49,20 +56,25 @@ def version() -> str | None:
 
 def _describe(device: c_int) -> Gpu:
     name, bus = ctypes.create_string_buffer(TEXT_BYTES), ctypes.create_string_buffer(TEXT_BYTES)
-    identity, memory, mode = ctypes.create_string_buffer(16), ctypes.c_size_t(), c_int()
+    identity, memory = ctypes.create_string_buffer(16), ctypes.c_size_t()
     _call("cuDeviceGetName", name, TEXT_BYTES, device)
     _call("cuDeviceGetPCIBusId", bus, TEXT_BYTES, device)
     _call("cuDeviceGetUuid_v2", identity, device)  # a MIG instance's own, not its GPU's
     _call("cuDeviceTotalMem_v2", byref(memory), device)
-    _call("cuDeviceGetAttribute", byref(mode), COMPUTE_MODE, device)
     kind = "MIG" if b"MIG" in name.value.split() else "GPU"
     return Gpu(
         name=name.value.decode(errors="replace"),
         uuid=f"{kind}-{uuid.UUID(bytes=identity.raw)}",
         bus=bus_id(bus.value.decode()),
         memory=memory.value,
-        exclusive=mode.value != 0,
+        exclusive=_attribute(device, COMPUTE_MODE) != 0,
     )
+
+
+def _attribute(device: c_int, number: int) -> int:
+    value = c_int()
+    _call("cuDeviceGetAttribute", byref(value), number, device)
+    return value.value
 
 
 def _device(index: int) -> c_int:

@@ -43,6 +43,13 @@ def prefer(nodes: Sequence[int]) -> str | None:
     return _call(_SET, c_long(mode), mask, c_ulong(MAX_NODES + 1))  # it reads one bit fewer
 
 
+def deal(nodes: Sequence[int], shards: int) -> list[Sequence[int]]:
+    """The nodes for each shard: all of them for a single one, and otherwise one each, in turn."""
+    if shards == 1 or not nodes:
+        return [nodes] * shards
+    return [[nodes[shard % len(nodes)]] for shard in range(shards)]
+
+
 @contextlib.contextmanager
 def preferring(nodes: Sequence[int]) -> Iterator[None]:
     """`prefer` for a while. With no nodes, or if it is refused, nothing changes."""

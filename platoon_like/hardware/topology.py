@@ -1,8 +1,9 @@
 """Which GPUs train, and which holds the center: pure functions of the machine."""
 
 from collections.abc import Collection, Sequence
-from itertools import combinations, permutations
+from itertools import combinations, permutations, product
 
+from platoon_like.hardware import location
 from platoon_like.hardware.machine import Machine, Route, gpu_index
 
 # Training has yet to allocate gradients and two moments of the center's size when it is made.
@@ -42,16 +43,16 @@ def best_center(machine: Machine, workers: Sequence[str]) -> str:
 
 
 def obstacle(machine: Machine, center: str, devices: Sequence[str]) -> str | None:
-    """Why the GPU `center` cannot serve these devices, as far as can be told without trying."""
-    gpus = [device for device in devices if device != "cpu"]
-    for device in (center, *gpus):
+    """Why a `center` on GPUs cannot serve these devices, as far as can be told without trying."""
+    gpus, shards = [device for device in devices if device != "cpu"], location.gpus(center)
+    for device in (*shards, *gpus):
         if machine.gpu(device).exclusive:
             return f"{device} is in an exclusive compute mode, which admits only one process"
-    for device in gpus:
-        if device != center and (machine.gpu(device).mig or machine.gpu(center).mig):
-            return f"{device} and {center} cannot share memory, as MIG instances never do"
-        if not machine.link(device, center).peer:
-            return f"not every GPU can reach it ({device} has no peer access to {center})"
+    for shard, device in product(shards, gpus):
+        if device != shard and (machine.gpu(device).mig or machine.gpu(shard).mig):
+            return f"{device} and {shard} cannot share memory, as MIG instances never do"
+        if not machine.link(device, shard).peer:
+            return f"not every GPU can reach it ({device} has no peer access to {shard})"
     return None
 
 
@@ -67,13 +68,13 @@ def crowding(size: int, free: int) -> str | None:
 
 def crossing(machine: Machine, workers: Collection[str], center: str) -> str | None:
     """A warning, if exchanges must cross from one CPU socket to another."""
-    gpus = sorted({*workers, center} - {"cpu", "host"}, key=gpu_index)
+    gpus = sorted({*workers, *location.gpus(center)} - {"cpu"}, key=gpu_index)
     for device, other in combinations(gpus, 2):
         route = machine.link(device, other).route
         homes = machine.home(device), machine.home(other)
         sockets = {home.socket for home in homes if home}
         apart = len(sockets) > 1 if all(homes) else route is Route.BETWEEN_NODES
-        if apart and (center == "host" or route is not Route.NVLINK):
+        if apart and (not location.gpus(center) or route is not Route.NVLINK):
             return (
                 f"the run crosses CPU sockets, as between {device} and {other}, where an exchange "
                 "can be ten times slower; if workers wait, raise tau or use one socket's GPUs"
@@ -82,12 +83,12 @@ def crossing(machine: Machine, workers: Collection[str], center: str) -> str | N
 
 
 def path(machine: Machine, device: str, center: str) -> str:
-    """How weights on `device` reach the center, in a few words."""
-    if center == "host":
+    """How weights on `device` reach the center's farthest shard, in a few words."""
+    if not (gpus := location.gpus(center)):
         return "shared memory" if device == "cpu" else "pinned host memory"
     if device == "cpu":
         return "staged copies"
-    link = machine.link(device, center)
+    link = min((machine.link(device, gpu) for gpu in gpus), key=lambda link: link.quality)
     if link.route is Route.SELF:
         return "same GPU"
     if link.route is Route.NVLINK:

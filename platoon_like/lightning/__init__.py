@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -31,6 +32,9 @@ class ElasticStrategy(SingleDeviceStrategy):
         with frameworks.keeping_random_state("cpu") if seeded else contextlib.nullcontext():
             self.worker = worker or Worker()
         super().__init__(self.worker.device)
+        if self.root_device.type == "cpu" and CUDAAccelerator.is_available():
+            # Lightning then chooses the CPU. Naming an accelerator would forbid the script to.
+            self.parallel_devices = [self.root_device]
         self._fitting = Fitting(self.worker, local)
         self._run, self._preparing = self._fitting.run, contextlib.ExitStack()
         self.world_size = self.worker.size

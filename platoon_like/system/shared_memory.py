@@ -7,22 +7,32 @@ import fcntl
 import mmap
 import os
 import shutil
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import posix_ipc
 
 from platoon_like.errors import Error
 
 
-def create(name: str, size: int) -> mmap.mmap:
-    """A new segment of zeros that only this user can open."""
+def create(
+    name: str, size: int, parts: Sequence[AbstractContextManager[object]] = (nullcontext(),)
+) -> mmap.mmap:
+    """A new segment of zeros that only this user can open.
+
+    It has `size` bytes for each of `parts`, which are allocated within that context.
+    """
+    size += -size % mmap.PAGESIZE
     segment = posix_ipc.SharedMemory(name, posix_ipc.O_CREX, mode=0o600)
     try:
         fcntl.flock(segment.fd, fcntl.LOCK_SH)  # held with the mapping: see leftovers.py
-        # Without this, a segment that does not fit is a bus error at some later write.
-        os.posix_fallocate(segment.fd, 0, size + -size % mmap.PAGESIZE)
+        for index, part in enumerate(parts):
+            with part:  # or a segment that does not fit is a bus error at some later write
+                os.posix_fallocate(segment.fd, index * size, size)
         return mmap.mmap(segment.fd, 0)
     except OSError as error:
         segment.unlink()
+        size *= len(parts)
         if error.errno != errno.ENOSPC:
             raise Error(f"cannot make {size:,} bytes of shared memory: {error.strerror}") from None
         raise Error(

@@ -36,7 +36,9 @@ class Pair:
             view[:] = center
         stripe = 64 * (size // 64 // 50 + 1)
         walk = Pass(
-            Stripes(self.memory.ctypes.data, size, stripe, ctypes.addressof(self._block.locks), int)
+            Stripes(
+                [self.memory.ctypes.data], size, stripe, ctypes.addressof(self._block.locks), int
+            )
         )
         walk.bind(rows)
         self._walk = walk

@@ -1,12 +1,14 @@
 """Choosing the center, and checking the path to it."""
 
 import contextlib
+import re
 import signal
 
 import pytest
 from scenarios import ON_GPU
 
-from platoon_like.center.probe import Probe, Visitor
+from platoon_like.center.probe import Probe
+from platoon_like.center.probe.messages import Visitor
 
 TRAIN = """
     worker = platoon_like.Worker()
@@ -74,6 +76,14 @@ def test_over_the_double_an_explicit_center_fails_with_the_reason(
     process.refuses(status, "sync.center is cuda:0, but", reason)
 
 
+def test_over_the_double_auto_times_each_place_and_takes_the_fastest(double_lab):
+    process = double_lab.run((ON_GPU, TRAIN.replace("else 3)", "else 2**20)")))
+    speeds = dict(re.findall(r"on (\S+), all workers together exchange (\S+) GB/s", process.err))
+    assert list(speeds) == ["host", "cuda:0", "cuda:0,cuda:1"]
+    assert float(speeds[double_lab.summary["center"]]) == max(map(float, speeds.values()))
+    assert "cuda:1 has 1,000 of 16,000 MB in use, contexts included" in process.err
+
+
 @pytest.mark.slow
 def test_over_the_double_a_latecomer_that_fails_is_turned_away(double_lab):
     lab = double_lab
@@ -99,9 +109,9 @@ def hanging(double_lab, monkeypatch):
 
 
 def test_over_the_double_a_path_that_hangs_is_given_up(hanging):
-    with contextlib.closing(Probe("cuda:0", [Visitor("cuda:1")], seconds=0.5)) as probe:
-        (finding,) = probe.findings()
-    assert finding.problem == "the test on cuda:1 had not ended after 0.5 s"
+    with contextlib.closing(Probe(["cuda:0"], [Visitor("cuda:1")], seconds=0.5)) as probe:
+        probe.finish(0)
+        assert probe.outcomes()["cuda:0"].problem == "the test on cuda:1 hung"
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from platoon_like import Client, Error
 from platoon_like.controller.cluster.plan import WHOLE_EVERY
 
 slow = pytest.mark.slow
+ONE_BIT_IN_SHARDS = "--set=cluster.bits=1", "--set=sync.center=['host','host']"
 
 # Each step adds 1 to the weight of each example in it, so the center shows what it has got.
 COUNTING = """
@@ -94,7 +95,7 @@ def trained(lab):
 
 def test_machines_of_different_sizes_make_one_run(lab, job):
     job.start(
-        COUNTING, [1, 2], "--set=cluster.bits=1", stop__epochs=3, sync__tau=1, sync__alpha=0.5
+        COUNTING, [1, 2], *ONE_BIT_IN_SHARDS, stop__epochs=3, sync__tau=1, sync__alpha=0.5
     ).ends()
     assert trained(lab) == dict.fromkeys(range(600), 3)
     sizes, seeds, leads, weights, scores = zip(

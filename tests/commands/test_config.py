@@ -65,6 +65,8 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, text):
         ("[sync]\ntau = [[0, 1], [9, 2], [9, 3]]", "must start at 0 and rise"),
         ("[sync]\ntau = [[0, 0]]", "sync.tau"),
         ('[sync]\nrule = "sgd"', "sync.rule must be one of easgd, asgd"),
+        ('sync.center = ["host", "cuda:0"]', "sync.center mixes the host with GPUs"),
+        ("sync.center = []", "or a list of up to 64 shards"),
         ('[sync]\ncenter = "cuda:0"', "sync.center needs cuda:0, which is not there"),
         ('[run]\ndevices = ["cuda:7"]', "run.devices needs cuda:7"),
         ("[run]\ndevices = [0, 1]", 'like "cuda:0"'),

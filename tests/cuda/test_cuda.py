@@ -1,7 +1,10 @@
 """The CUDA path. `cuda_lab` tests run twice: over the CuPy double, and on a GPU if there is one."""
 
+import itertools
+import platform
 import re
 from collections import defaultdict
+from unittest.mock import ANY
 
 import pytest
 import scenarios
@@ -9,11 +12,18 @@ from safetensors.numpy import load_file
 from scenarios import ON_GPU, ON_HOST, PATHS
 
 from platoon_like.center import native
+from platoon_like.hardware import driver
 
 
 def spread_over_gpus(lab, workers, center):
     """Several GPUs where the center can be on the host, else one, which needs no peer access."""
     return [f"cuda:{rank % lab.gpus if center == 'host' else 0}" for rank in range(workers)]
+
+
+def reaches(lab, gpu):
+    """Whether that GPU and all before it have peer access to each other."""
+    pairs = itertools.permutations(range(gpu + 1), 2)
+    return "DOUBLE_KERNEL" in lab.env or all(driver.can_access(*pair) for pair in pairs)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -37,6 +47,29 @@ def test_contending_workers_conserve_x_plus_c(cuda_lab, path):
 def test_no_snapshot_holds_half_an_exchange(cuda_lab, center):
     devices = spread_over_gpus(cuda_lab, 2, center)
     scenarios.snapshots_are_whole(cuda_lab, ON_GPU, devices, 800_000, sync__center=center)
+
+
+@pytest.mark.parametrize("where", [ON_GPU, ON_HOST], ids=["on GPUs", "on the host"])
+def test_shards_on_one_gpu_and_on_others_conserve_x_plus_c(cuda_lab, where):
+    others = [gpu for gpu in range(cuda_lab.gpus) if not gpu or reaches(cuda_lab, gpu)]
+    shards, devices = [f"cuda:{gpu}" for gpu in (0, 0, *others)], ["cuda:0", f"cuda:{others[-1]}"]
+    scenarios.contend(cuda_lab, where, devices, 100_000, sync__center=shards)
+    assert cuda_lab.summary["center"] == ",".join(shards)
+
+
+def test_only_float32_loses_its_subnormals(cuda_lab):
+    script = """
+        worker = platoon_like.Worker()
+        tiny = {kind: np.finfo(kind).smallest_subnormal * 4 for kind in ("float16", "float32")}
+        worker.attach(model := {kind: put(np.zeros(1, kind)) for kind in tiny})
+        for kind, value in tiny.items():
+            fill(model[kind], [value])
+        worker.sync()
+        worker.pull()
+        mark("shares", [float(get(model[kind])[0] / value) for kind, value in tiny.items()])
+    """
+    cuda_lab.run((ON_GPU, script), "--alpha=0.5", n=1)
+    assert cuda_lab.value("shares") == [0.5, 0 if platform.machine() == "x86_64" else ANY]
 
 
 @pytest.mark.slow
@@ -99,7 +132,7 @@ def watch_locks(lab, kind, in_flight, make_pass):
         on_gpu = "{kind}" == "KernelPass"
         center = cupy.cuda.Memory(5 * 4096).ptr if on_gpu else shared_memory.address(host)
         survey = ArrayModel({{"w": cupy.asarray(np.ones(5 * 1024, "float32"))}}).survey()
-        stripes = passes.Stripes(center, 5 * 4096, 4096, locks, lambda: check(), 0, 1, {in_flight})
+        stripes = passes.Stripes([center], 20480, 4096, locks, lambda: check(), 0, 1, {in_flight})
         walk = cuda_passes.{kind}(stripes, "cuda:0")
         walk.bind(survey.layout.rows(survey.addresses))
         runtime = cupy.cuda.runtime
@@ -229,7 +262,7 @@ def test_over_the_double_unusable_setups_are_refused(double_lab, refuses, setup,
         {setup}
         worker.attach({{"w": put(np.ones(3))}})
     """
-    double_lab.launch((ON_GPU, script), sync__center="cuda:0").refuses(status, message)
+    double_lab.launch((ON_GPU, script), sync__center="spread").refuses(status, message)
 
 
 @pytest.mark.parametrize(
@@ -247,7 +280,7 @@ def test_nvrtc_compiles_the_kernel_and_the_launcher_fits_it(architecture):
     assert "fma." not in ptx and ".local" not in ptx
 
     declared = re.findall(r"\.param [\w. ]*?\.([bu]\d+) [\w. ]*kernel_param_\d(.*?),?\n", ptx)
-    region_bytes = native.Walk.locks.offset
+    region_bytes = native.Walk.shards.offset
     assert declared == [("b8", f"[{region_bytes}]"), *[("u64", "")] * 3]
 
 
@@ -272,7 +305,7 @@ def test_gradients_of_every_dtype_are_averaged_by_their_examples(cuda_lab, path)
     """
     where, center = PATHS[path]
     devices = ",".join(spread_over_gpus(cuda_lab, 2, center))
-    settings = {"sync__center": center, "sync__stripe_mib": 0.2, "stop__examples": 12}
+    settings = {"sync__center": [center] * 2, "sync__stripe_mib": 0.2, "stop__examples": 12}
     cuda_lab.run((where, script), "--rule=allreduce", "--devices", devices, n=None, **settings)
     for weights in load_file(cuda_lab.dir / "center.safetensors").values():
         assert weights.tolist() == [-24 * (i % 64) for i in range(70_001)]

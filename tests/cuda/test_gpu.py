@@ -232,3 +232,36 @@ def test_eta_scales_a_rate_on_the_gpu_and_refuses_a_captured_step(gpu_lab, captu
     process = gpu_lab.launch(script, "--eta=0.5", "--", captured, n=1)
     process.ends(0 if captured == "never" else 1)
     assert ("CUDA graph" in process.err) == (captured != "never")
+
+
+def test_a_graph_on_the_scripts_own_stream_makes_exchanges_block(gpu_lab):
+    script = """
+        import torch
+        worker = platoon_like.Worker()
+        model = torch.nn.ParameterList([torch.zeros(9)]).to(worker.device)
+        worker.attach(model)
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+            model[0].data.add_(1)
+        worker.step()
+    """
+    assert "uses CUDA graphs" in gpu_lab.run(script, "--tau=1", n=1, sync__overlap=True).err
+
+
+def test_with_one_stream_an_exchange_follows_the_optimizer_and_an_lstm_loads(gpu_lab):
+    script = """
+        import safetensors.torch, torch
+        worker = platoon_like.Worker()
+        model = torch.nn.LSTM(4, 4).to(worker.device)
+        worker.attach(model, optimizer := torch.optim.SGD(model.parameters(), 1.0))
+        expected = model.weight_hh_l0.detach() - 1
+        model.weight_hh_l0.grad = torch.full_like(expected, 4)
+        torch.cuda._sleep(500_000_000)
+        optimizer.step()
+        worker.step()
+        assert worker._participant.replica.model.stream(worker.device) == 0
+        worker.finish()
+        path = os.environ["PLATOON_LIKE_RUN"] + "/center.safetensors"
+        safetensors.torch.load_model(fresh := torch.nn.LSTM(4, 4), path)
+        torch.testing.assert_close(fresh.to(worker.device).weight_hh_l0.detach(), expected)
+    """
+    gpu_lab.run(script, "--alpha=0.25", "--tau=1", n=1)

@@ -81,10 +81,10 @@ def test_a_run_that_stays_has_torchruns_weights_and_says_why(commands, lab):
 
 
 def test_a_run_that_leaves_tells_what_it_has_gained(commands, double_lab):
-    """Its center is on an imaginary GPU."""
-    lab, flags = double_lab, ["--set=sync.worth=0", "--set=sync.center=cuda:0"]
+    """Its center is on two imaginary GPUs."""
+    lab, flags = double_lab, ["--set=sync.worth=0", "--set=sync.center=['cuda:0','cuda:1']"]
     run = commands.ours("chosen.py", "noise", flags=flags).ends()
-    assert lab.summary["center"] == "cuda:0"
+    assert lab.summary["center"] == "cuda:0,cuda:1"
     assert "equal weights and optimizers: (False, False)" in run.out
     assert "collectives" not in run.err
     step, summary = lab.summary["sync"]["switched_at"], lab.summary

@@ -1,6 +1,7 @@
 // Built as libcuda.so.1: a driver that describes imaginary GPUs, and hands any work to the double.
 // DOUBLE_BUSES gives their PCI buses in CUDA's order, as two hex digits each.
-// DOUBLE_REFUSES may list "peer", "sharing" (exclusive compute mode) and "whole" (they are MIG).
+// DOUBLE_REFUSES may list "peer", "sharing" (exclusive compute mode), "whole" (they are MIG) and
+// "turing" (they are older). DOUBLE_CUDA gives the driver's version.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -34,12 +35,13 @@ int cuEventSynchronize(long event) { return serve("synchronize", event, 0, 0); }
 int cuStreamSynchronize(void*) { return serve("drain", 0, 0, 0); }
 
 int cuInit(unsigned) { return 0; }
-int cuDriverGetVersion(int* version) { return answer(version, 12040); }
+int cuDriverGetVersion(int* version) { return answer(version, getenv("DOUBLE_CUDA") ? atoi(getenv("DOUBLE_CUDA")) : 12040); }
 int cuDeviceGetCount(int* count) { return answer(count, (strlen(buses()) + 1) / 3); }
 int cuDeviceGet(int* device, int index) { return answer(device, index); }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return answer(bytes, 16'000'000'000); }
 int cuDeviceCanAccessPeer(int* can, int a, int b) { return answer(can, a != b && !refuses("peer")); }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
+    if (attribute == 75 || attribute == 76) return answer(value, attribute == 76 ? 0 : refuses("turing") ? 7 : 9);
     return attribute == 20 ? answer(value, refuses("sharing") ? 3 : 0) : 1;
 }
 int cuDeviceGetName(char* name, int size, int) {

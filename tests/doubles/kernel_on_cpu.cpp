@@ -1,5 +1,9 @@
 // The GPU kernel's own source, run on the CPU one thread after another.
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 #define __global__
 static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 static void atomicAdd(float* sum, float value) { *sum += value; }
@@ -28,7 +32,17 @@ extern "C" Arguments* hold(void** given, i64* found) {
     return held;
 }
 
+// As CuPy's -ftz=true has it.
+struct FlushingSubnormals {
+#ifdef __x86_64__
+    unsigned before = _mm_getcsr();
+    FlushingSubnormals() { _mm_setcsr(before | 0x8040); }
+    ~FlushingSubnormals() { _mm_setcsr(before); }
+#endif
+};
+
 extern "C" void launch(unsigned blocks, unsigned threads, Arguments* held) {
+    FlushingSubnormals flushing;
     blockDim.x = threads;
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
         for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {

@@ -274,13 +274,15 @@ WITH_AND_WITHOUT = """
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.slow
-def test_both_rules_save_the_same_bytes_with_and_without(request, device):
+def test_both_rules_save_the_same_bytes_with_and_without_it_and_shards(request, device):
     lab = request.getfixturevalue("lab" if device == "cpu" else "gpu_lab")
     runs = [f"{rule}-{overlap}" for rule in ("easgd", "asgd") for overlap in ("true", "false")]
     for name in runs:
         rule, overlap = name.split("-")
         flags = [f"--set=sync.rule={rule}", f"--set=sync.overlap={overlap}", "--tau=1"]
         flags += ["--set=sync.stripe_mib=0.1", "--set=validation.every=5", f"--devices={device}"]
+        shards = ["host" if device == "cpu" else device] * (3 if overlap == "true" else 1)
+        flags += [f"--set=sync.center={shards}"]
         lab.cli("controller", "--run-dir", name, *flags)
     assert "no effect" not in lab.python(lab.script(WITH_AND_WITHOUT), *runs).ends().err
     centers = [(lab.folder / name / "center.safetensors").read_bytes() for name in runs]

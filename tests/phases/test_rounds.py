@@ -20,7 +20,7 @@ NOISY = """
 
     worker = platoon_like.Worker()
     data, sgd = np.random.randn(203, 50), Momentum()
-    model = {"w": np.zeros(50), "half": np.zeros(50, "float16")}
+    model = {"w": np.zeros(50), "half": np.zeros((130, 50), "float16")}  # in several stripes
     validate = lambda m: {"loss": m["w"].std() + np.random.rand() * 0}
     worker.attach(model, validate=validate if "validate" in sys.argv else None, state={"sgd": sgd})
     batches = worker.batches(len(data), 4)
@@ -62,9 +62,11 @@ def test_the_same_bytes_whatever_the_delays_validations_and_interruptions(lab, r
     settings = {"n": 3, "sync__rule": rule, "run__deterministic": True, **SCHEDULES}
     lab.run(NOISY, **settings)
     expected = center_bytes(lab)
+    settings["sync__center"] = ["host"] * 2
     interrupt(lab, lab.launch(NOISY, "--", "late", "validate", "pause", **settings))
     assert 0 < lab.summary["examples"] < 6 * 203
-    lab.run(NOISY, "--resume", "--", "late", "validate", n=None)
+    lab.run(NOISY, "--resume", "--", "late", "validate", n=None, sync__center=["host"] * 5)
+    assert lab.summary["center"] == "host,host,host,host,host"
     assert lab.summary["examples"] == 6 * 203 and center_bytes(lab) == expected
 
 

@@ -207,7 +207,9 @@ def test_the_cuda_path_gives_the_built_in_result(cuda_lab, path):
     where, center = PATHS[path]
     script = """
         worker = platoon_like.Worker()
+        locks, locked = worker._connection.block.locks.stripes, []
         def elastic(x, c, exchange):
+            locked.append(any(lock.holder == os.getpid() for lock in locks))
             d = exchange.alpha * (x - c)
             x -= d
             c += d
@@ -218,9 +220,10 @@ def test_the_cuda_path_gives_the_built_in_result(cuda_lab, path):
             fill(array, ramp)
         worker.sync()
         assert all(np.array_equal(get(array), 0.75 * ramp) for array in model.values())
+        assert locked[-1] and locked[0] == (put is np.array)  # on a GPU, it first compiles
         worker.finish()
     """
-    settings = {"sync__center": center, "sync__alpha": 0.25, **SMALL_STRIPES}
+    settings = {"sync__center": [center] * 3, "sync__alpha": 0.25, **SMALL_STRIPES}
     cuda_lab.run((where, script), "--devices=cuda:0", n=None, **settings)
     for array in load_file(cuda_lab.dir / "center.safetensors").values():
         np.testing.assert_array_equal(array, 0.25 * (np.arange(200_001) % 512))

@@ -8,8 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from machines import build
 
+from platoon_like.center.integrity import Finding
+from platoon_like.center.probe.messages import Outcome
 from platoon_like.config import placement
 from platoon_like.config.schema import Config, Run, Sync, Validation
+from platoon_like.controller.placement import Room
 from platoon_like.hardware import topology
 from platoon_like.hardware.machine import cpus_of, format_ranges, parse_ranges
 
@@ -63,7 +66,8 @@ def test_cpu_workers_spread_over_all_nodes(nodes, workers, expected):
         n if len(n) == 1 else () for n in expected
     ]
     assert cpus_of(affinity.cpus for affinity in plan.affinities) == cpus_of(machine.cores)
-    assert (plan.gpu, plan.host_nodes) == (None, tuple(range(nodes)))
+    assert (plan.on_gpus, plan.host_nodes) == ({}, tuple(range(nodes)))
+    assert place(machine, ["cpu"] * workers, center="spread").on_host == ",".join(["host"] * nodes)
 
 
 def test_an_unknown_node_is_not_guessed():
@@ -177,7 +181,35 @@ def test_no_other_set_has_a_better_worst_link(machine):
 )
 def test_the_center_goes_on_the_best_connected_gpu(machine, devices, center):
     plan = place(machine, gpus(*devices))
-    assert (plan.gpu, plan.obstacle) == (center, None)
+    spread = ",".join(gpus(*sorted(set(devices))))
+    assert list(plan.on_gpus.items()) == [(center, None), (spread, None)]
+    assert place(machine, gpus(*devices), center="spread").on_gpus == {spread: None}
+
+
+@pytest.mark.parametrize(
+    ("speeds", "broken", "full", "expected"),
+    [
+        ((0, 0, 0), [], [], ("cuda:0", None)),
+        ((3, 2, 9), [], [], ("cuda:0,cuda:1", None)),
+        ((9, 2, 3), [], [], ("host", None)),
+        ((3, 2, 9), [], ["cuda:0,cuda:1"], ("host", None)),
+        ((0, 0, 0), [], ["cuda:0"], ("cuda:0,cuda:1", "full")),
+        ((3, 0, 0), ["host", "cuda:0", "cuda:0,cuda:1"], [], ("host", "broken")),
+    ],
+)
+def test_auto_takes_the_fastest_place_that_works(speeds, broken, full, expected):
+    plan = place(machines.NVSWITCH, gpus(0, 1))
+    outcomes = {
+        where: Outcome(where, [Finding("broken" * (where in broken), speed)])
+        for where, speed in zip(placement.worth_probing(plan, config([])), speeds, strict=True)
+    }
+    chosen, reason = placement.choose(plan, outcomes, lambda where: "full" * (where in full))
+    assert (chosen, reason or None) == expected
+
+
+def test_a_gpu_needs_room_for_its_shards_and_the_first_for_what_joins_keep():
+    room, center = Room(model=100, center=400, beside=230), "cuda:1,cuda:0,cuda:0,cuda:2"
+    assert [room.on(gpu, center) for gpu in gpus(0, 1, 2)] == [200, 330, 100]
 
 
 @pytest.mark.parametrize(
@@ -189,9 +221,9 @@ def test_the_center_goes_on_the_best_connected_gpu(machine, devices, center):
     ],
 )
 def test_what_rules_out_a_gpu_center(machine, reason, alone):
-    assert reason in place(machine, gpus(0, 1)).obstacle
-    assert reason in place(machine, gpus(0), validator="cuda:1").obstacle
-    assert bool(place(machine, gpus(0, 0)).obstacle) == alone
+    assert all(reason in obstacle for obstacle in place(machine, gpus(0, 1)).on_gpus.values())
+    assert reason in place(machine, gpus(0), validator="cuda:1").on_gpus["cuda:0"]
+    assert bool(place(machine, gpus(0, 0)).on_gpus["cuda:0"]) == alone
 
 
 def test_on_one_node_an_unknown_node_is_that_one():

@@ -1,9 +1,13 @@
 """Reading a machine: from sysfs trees made here, and from doubles of the driver and NVML."""
 
 import json
+import os
+import shutil
+import subprocess
 
 import msgspec
 import pytest
+from lab import ROOT
 
 from platoon_like.hardware.machine import Link, Machine, Node, Route
 from platoon_like.hardware.reader import read_machine
@@ -126,10 +130,29 @@ def test_over_the_double_doctor_measures_each_path_and_finds_the_broken_one(doub
     double_lab.env |= {"DOUBLE_BUSES": "3A,3B", "DOUBLE_REFUSES": "writes"}
     lines = [" ".join(line.split()) for line in doctor(double_lab).splitlines()]
     assert {"driver 550.1", "cuda 12.4", "cuda:0 X NV2"} <= set(lines)
-    assert sum(line.endswith("GB/s") for line in lines) == 3
+    assert sum(line.endswith("GB/s") for line in lines) == 2  # the host's
     for start in (
         "1 cuda:1 cuda:0 peer, NVLink x2 failed: a test pattern that cuda:1 wrote",
         "the center would go in host memory, not on cuda:0",
         "center: host",
     ):
         assert any(line.startswith(start) for line in lines), lines
+
+
+@pytest.mark.parametrize(("refuses", "major"), [("", 13), ("turing", 12)])
+def test_over_the_double_cuda_13_is_not_chosen_for_a_v100(double_lab, refuses, major):
+    double_lab.env |= {"DOUBLE_CUDA": "13000", "DOUBLE_REFUSES": refuses}
+    assert f"platoon_like[cuda{major}]" in doctor(double_lab, setup=NO_CUPY)
+
+
+@pytest.mark.parametrize(("capabilities", "major"), [("9.0 7.5", 13), ("10.0 7.0", 12)])
+def test_nor_does_the_demo_choose_it(tmp_path, capabilities, major):
+    """With stand-ins for nvidia-smi and the installation."""
+    (tmp_path / "scripts").mkdir()
+    smi = f'[ -z "$1" ] && echo "CUDA Version: 13.0" || printf "%s\\n" {capabilities}'
+    for name, body in {"nvidia-smi": smi, "scripts/setup": "echo $2; exit 1"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    demo = shutil.copy(ROOT / "scripts/demo", tmp_path / "scripts")
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert subprocess.run([demo], env=env, capture_output=True).stdout == b"demo,cuda%d\n" % major

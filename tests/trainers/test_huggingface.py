@@ -307,7 +307,7 @@ def test_the_trainers_own_resume_is_refused(join, trainer):
 def test_a_worker_on_one_of_several_gpus_leaves_the_others_alone(monkeypatch, tmp_path):
     """The GPUs are imaginary."""
     import torch
-    from transformers import TrainingArguments
+    from transformers import GPT2Model, PreTrainedModel, TrainingArguments
 
     from platoon_like.worker.adapters import transformers
 
@@ -316,11 +316,14 @@ def test_a_worker_on_one_of_several_gpus_leaves_the_others_alone(monkeypatch, tm
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "set_device", selected.append)
     monkeypatch.setattr(TrainingArguments, "_setup_devices", TrainingArguments._setup_devices)
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(lambda _, **given: given))
     assert TrainingArguments(str(tmp_path)).n_gpu == 4
     selected.clear()
     transformers.select("cuda:2")
     args = TrainingArguments(str(tmp_path), per_device_train_batch_size=8)
     assert (str(args.device), args.n_gpu, args.train_batch_size, selected) == ("cuda:2", 1, 8, [])
+    for asked, given in (("cuda", "cuda:2"), ("cuda:1", "cuda:1"), ("auto", "auto")):
+        assert GPT2Model.from_pretrained(device_map=asked) == {"device_map": given}
 
 
 @pytest.mark.parametrize(

@@ -414,3 +414,15 @@ def test_a_barrier_waits_for_the_lead_and_random_validation_data_is_not_taken_fo
         lightning.Trainer(strategy=strategy, max_epochs=2, **quiet).fit(Caching())
     """
     assert "differs" not in lab.run((SETUP, script)).err
+
+
+@pytest.mark.parametrize("accelerator", ["auto", "cpu"])
+def test_a_cpu_worker_trains_on_the_cpu_of_a_machine_with_a_gpu(join, monkeypatch, accelerator):
+    """The GPU is imaginary."""
+    from lightning.pytorch import Trainer, accelerators
+
+    from platoon_like.lightning import ElasticStrategy
+
+    monkeypatch.setattr(accelerators.CUDAAccelerator, "is_available", staticmethod(lambda: True))
+    trainer = Trainer(strategy=ElasticStrategy(join()), accelerator=accelerator, logger=False)
+    assert isinstance(trainer.accelerator, accelerators.CPUAccelerator)

@@ -18,7 +18,7 @@ struct Row {      // one tensor
 struct Region {
     const Row* rows;
     i64 row_count;
-    i64 center;  // the address of plane 0
+    i64 center;  // the address of plane 0, were it all laid out as the bytes [begin, end) are
     i64 plane_bytes;
     i64 side;
     i64 c_plane;

@@ -25,11 +25,12 @@ struct Gpu {
 // A pass and how far it has come, so that it can return to its caller and be resumed.
 struct Walk {
     Region region;
+    const i64* shards;  // their addresses. Stripe k lies in shard k mod `shard_count`.
     Lock* locks;
     Gate* gate;
     Gpu* gpu;        // null when all is in host memory
     Stamps* stamps;  // zeros for each stripe, or null when nobody wants them
-    i64 size, stripe_bytes, planes, in_flight;
+    i64 size, stripe_bytes, shard_count, planes, in_flight;
     i64 ticket;                // -1 enters at any time
     i64 taken, started, done;  // stripes so far
     i64 offered;               // the address of the stripe that the caller is to update, or 0
@@ -85,6 +86,8 @@ static Region region_of(const Walk* walk, i64 stripe) {
     Region s = walk->region;
     s.begin = stripe * walk->stripe_bytes;
     s.end = s.begin + walk->stripe_bytes < walk->size ? s.begin + walk->stripe_bytes : walk->size;
+    i64 count = walk->shard_count;
+    s.center = walk->shards[stripe % count] + stripe / count * walk->stripe_bytes - s.begin;
     return s;
 }
 

@@ -17,6 +17,7 @@ from platoon_like.controller.cluster.plan import Action, Plan
 from platoon_like.controller.context import Context, Part
 from platoon_like.controller.lifecycle import Ending
 from platoon_like.errors import UsageError
+from platoon_like.hardware import location
 from platoon_like.ipc.messages import Problem
 from platoon_like.ipc.notes import Note, combine
 
@@ -123,7 +124,7 @@ class Network(Part):
                     f"machine {machine}'s model differs from machine 0's: {difference}"
                 )
         center = self._center
-        device = "cpu" if center.location == "host" else center.handle.location
+        device = location.nearest_device(center.handle.location)
         self._centers = Centers(center.layout, self._link, center.run, device)
         self._centers.start()
 

@@ -132,8 +132,8 @@ class Dispatcher(Part):
                 return self._connect(request)
             case messages.CheckPath():
                 center, device = self._center or self._plan_a_center(), request.weights_device
-                size = center.room_for(request.layout)
-                return center.placement.path_check(request.rank, size, device)
+                room = center.room_for(request.layout)
+                return center.placement.path_check(request.rank, room, device)
             case messages.PathChecked() if self._center:
                 self._center.placement.confirm_path(request.rank, request.finding)
             case messages.Attach() if self._center:

@@ -38,8 +38,8 @@ class Admission(Coordinator):
     def handle(self, member: Member, request: messages.Arrival, caller: Caller) -> None:
         match request:
             case messages.CheckPath():
-                size, device = self._center.room_for(request.layout), request.weights_device
-                caller.reply(self._center.placement.path_check(member.rank, size, device))
+                room, device = self._center.room_for(request.layout), request.weights_device
+                caller.reply(self._center.placement.path_check(member.rank, room, device))
             case messages.PathChecked():
                 self._center.placement.confirm_path(member.rank, request.finding)
                 caller.reply()

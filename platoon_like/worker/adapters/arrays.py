@@ -26,8 +26,11 @@ class ArrayModel:
         self._survey = Survey.of(_view(name, array, name in self._local) for name, array in arrays)
         return self._survey
 
-    def moved(self) -> bool:
+    def moved(self, steps: int | None = None) -> bool:
         return list(map(id, self.user_model.values())) != self._ids
+
+    def stream(self, device: str) -> None:
+        return None
 
     def gradients(self, given: Any, optimizer: int | None) -> Gradients:
         if not isinstance(given, MutableMapping):

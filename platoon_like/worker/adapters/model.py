@@ -106,8 +106,14 @@ class Model(Protocol):
 
     def survey(self) -> Survey: ...
 
-    def moved(self) -> bool:
-        """Quickly: whether the latest survey may be out of date."""
+    def moved(self, steps: int | None = None) -> bool:
+        """Quickly: whether the latest survey may be out of date.
+
+        Given the `steps` between two calls, it may look at a part of a large model for each.
+        """
+
+    def stream(self, device: str) -> int | None:
+        """The CUDA stream that writes to the weights, if it is known that no other does."""
 
     def gradients(self, given: Any, optimizer: int | None) -> Gradients:
         """As of the latest survey. `given` is what the script has passed, if anything."""

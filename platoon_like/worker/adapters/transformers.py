@@ -11,6 +11,29 @@ from platoon_like.worker.main_first import MainFirst
 
 
 def select(device: str) -> None:
+    _train_on(device)
+    if device != "cpu":
+        _load_onto(device)
+
+
+def _load_onto(device: str) -> None:
+    """`device_map="cuda"` means the GPU that LOCAL_RANK names, or else the first. That variable
+    cannot be set, since Accelerate would then start a process group.
+    """
+    from transformers import PreTrainedModel
+
+    load = PreTrainedModel.from_pretrained.__func__
+
+    @functools.wraps(load)
+    def load_here(model_class: type, *arguments: Any, **options: Any) -> Any:
+        if options.get("device_map") == "cuda":
+            options["device_map"] = device
+        return load(model_class, *arguments, **options)
+
+    PreTrainedModel.from_pretrained = classmethod(load_here)
+
+
+def _train_on(device: str) -> None:
     """Left alone, every worker would take all GPUs, from cuda:0. There is no setting for this, and
     a Trainer moves the model as soon as it is made.
     """

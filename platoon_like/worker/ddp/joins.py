@@ -53,7 +53,7 @@ class Joins:
             raise Error(f"gloo cannot connect the machines: {error}, and {INTERFACE}") from None
         with contextlib.ExitStack() as undo:
             undo.callback(self._release)
-            device = "cpu" if center.handle.location == "host" else connection.device
+            device = "cpu" if center.handle.on_host else connection.device
             self._centers = Centers(layout, self._link, self._run, device)
             self._centers.start_from_equal_weights()
             undo.pop_all()

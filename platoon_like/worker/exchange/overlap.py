@@ -40,11 +40,12 @@ class OverlappingReplica(Replica):
     """
 
     def __init__(self, *arguments: Any) -> None:
-        from platoon_like.worker.adapters.torch import guards
+        from platoon_like.worker.adapters.torch import guards, streams
 
         super().__init__(*arguments)
         self._background = Background(self._connection.block.address_of("halt"))
         self._guards = guards.Guards(self.model.user_model, self._wait_for)
+        self._stream = streams.current
         spare_core = len(os.sched_getaffinity(0)) > guards.compute_threads()
         if self._survey.device == "cpu" and not spare_core:
             warnings.warn(
@@ -58,9 +59,9 @@ class OverlappingReplica(Replica):
         if obstacle := self._guards.obstacle():
             _say_blocking(obstacle)
             return self.exchange(op, alpha)
-        self._follow_the_weights()
+        self._follow_the_weights(self._settings.tau)
         start = time.monotonic()
-        self._pass.follow(self._guards.stream(self._survey.device))
+        self._pass.follow(self._stream(self._survey.device))
         self._pass.measuring, self._measuring = self._measuring, False
         self._background.start(self._pass, op, alpha, self._key())
         self.in_flight = True

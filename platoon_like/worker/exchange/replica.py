@@ -52,9 +52,11 @@ class Replica:
         self, op: Op, alpha: float, turn: Turn | None = None, plane: int = 0
     ) -> Error | None:
         """Make a pass and time it. Returns the error to raise if the weights have diverged."""
-        self._pass.settle()  # the rest of the training step, which is not the exchange's time
         start = time.perf_counter()
-        self._follow_the_weights()
+        self._follow_the_weights(self._settings.tau)  # while a GPU is still at work
+        followed = time.perf_counter()
+        self._settle()
+        start += time.perf_counter() - followed  # the rest of the training step is no exchange
         self._pass.measuring, self._measuring = self._measuring, False
         diverged = self._outcome(self._update(op, alpha, turn, plane))
         self._charge(start)
@@ -69,7 +71,7 @@ class Replica:
         if self._refused or self.model.moved():
             self.resurvey()
         gradients = self.model.gradients(given, optimizer)
-        self._pass.settle()
+        self._settle()
         return gradients
 
     def pass_gradients(self, op: Op, gradients: Gradients, factor: float) -> str | None:
@@ -191,9 +193,12 @@ class Replica:
     def _advice(self) -> str:
         return "Try a lower learning rate"
 
-    def _follow_the_weights(self) -> None:
+    def _settle(self) -> None:
+        self._pass.settle(self.model.stream(self._survey.device))
+
+    def _follow_the_weights(self, steps: int | None = None) -> None:
         due = self.layout.frozen and time.perf_counter() > self._survey_due
-        if due or self._refused or self.model.moved():
+        if due or self._refused or self.model.moved(steps):
             self.resurvey()
         elif self._bound_gradients:
             self._bind_weights()

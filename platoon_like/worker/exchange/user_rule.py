@@ -126,6 +126,8 @@ class UserRuleReplica(Replica):
         if self._widened:
             self._widened.fill()
         try:
+            if not self._is_compiled:
+                self._compile(exchange)
             diverged = self._pass.run(op, alpha, self._key(), turn, plane, update)
         finally:
             if self._widened:
@@ -137,7 +139,20 @@ class UserRuleReplica(Replica):
     def _update_stripe(self, exchange: Exchange, begin: int, end: int, address: int) -> None:
         if (begin, address) not in self._stripes:
             self._stripes[begin, address] = list(self._cut(begin, end, address))
-        for row, name, x, c, memory, center in self._stripes[begin, address]:
+        self._update_stretches(exchange, self._stripes[begin, address])
+
+    def _compile(self, exchange: Exchange) -> None:
+        """CuPy takes seconds for a new kernel, so the rule first runs on copies, under no lock."""
+        unchanged, self._is_compiled = set(self._unchanged), True
+        for s in self._cut(0, self.layout.size, None):
+            copies = s._replace(x=s.x.copy(), memory=s.memory.copy(), center=s.x.copy())
+            self._update_stretches(exchange, [copies])
+            self._unchanged = set(unchanged)
+        self._distance, self._not_finite = 0.0, None
+        self._pass.settle()
+
+    def _update_stretches(self, exchange: Exchange, stretches: list[Stretch]) -> None:
+        for row, name, x, c, memory, center in stretches:
             if self._pass.measuring or self._unchanged:
                 self._distance += float(np.square(x - center).sum())
             exchange.name, exchange._memory, exchange._memory_was_used = name, memory, False
@@ -178,6 +193,7 @@ class UserRuleReplica(Replica):
         has_narrow = any(t.trained and t.dtype in NARROW for t in self.layout.tensors)
         self._widened = Widened(self.layout, device) if has_narrow else None
         self._stretch_bytes = CPU_STRETCH_BYTES if device == "cpu" else GPU_STRETCH_BYTES
+        self._is_compiled = device == "cpu"
         self._room_for_c = self._pass.allocate(min(self._stretch_bytes, self.layout.size))
         self._addresses: list[int] = []
 
@@ -189,13 +205,14 @@ class UserRuleReplica(Replica):
             # By where each begins in the center, and its address, which a round's commit changes.
             self._stripes: dict[tuple[int, int], list[Stretch]] = {}
 
-    def _cut(self, begin: int, end: int, address: int) -> Iterator[Stretch]:
-        """Those of the stripe that has the center's bytes [begin, end) at `address`."""
+    def _cut(self, begin: int, end: int, address: int | None) -> Iterator[Stretch]:
+        """Those of the center's bytes [begin, end), at `address`. With none, x stands for them."""
         for row, (weights, first, last, *_, anchor) in enumerate(self._rows):
             tensor, stop = self.layout.tensors[row], min(last, end)
             for at in range(max(first, begin), stop if tensor.trained else 0, self._stretch_bytes):
                 size, dtype = min(self._stretch_bytes, stop - at), tensor.widened().dtype
-                x, memory, center = weights + at - first, anchor + at - first, address + at - begin
+                x, memory = weights + at - first, anchor + at - first
+                center = x if address is None else address + at - begin
                 arrays = (
                     self._pass.array(a, size, dtype) for a in (x, self._room_for_c, memory, center)
                 )

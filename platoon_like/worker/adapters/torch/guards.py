@@ -24,6 +24,7 @@ from torch._dynamo.callback import callback_handler
 from torch.nn import Module, Parameter
 
 from platoon_like.worker.adapters.model import Survey
+from platoon_like.worker.adapters.torch import streams
 
 _PLAIN: tuple[type, ...] = (Parameter, torch.Tensor)
 # What reads no values. Optimizers ask for some of it before the forward pass.
@@ -64,6 +65,7 @@ class Guards:
                 guards._wait(sys.maxsize)
 
         callback_handler.register_start_callback(wait_for_all)  # or it would compile guards
+        streams.watch().before_a_capture.append(wait_for_all)
         os.register_at_fork(before=wait_for_all)  # a child has no thread to wait for
 
     def obstacle(self) -> str | None:
@@ -71,13 +73,9 @@ class Guards:
         # A compiled function may use any model, so all that counts is whether there is one.
         if convert_frame.FRAME_COUNTER:
             return "the script uses torch.compile"
-        if torch.cuda.graph.default_capture_stream is not None:
+        if streams.watch().has_graphs:
             return "the script uses CUDA graphs"
         return "the model uses TorchScript" if self._scripted else None
-
-    def stream(self, device: str) -> int:
-        """The CUDA stream that the script trains on."""
-        return 0 if device == "cpu" else int(torch.cuda.current_stream(device).cuda_stream)
 
     def post(self, survey: Survey) -> int:
         """Guard every weight. Returns the bytes to wait for at once, for those that cannot be."""

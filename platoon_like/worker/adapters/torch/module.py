@@ -11,8 +11,9 @@ from platoon_like.center.layout import FLOATS, Frozen
 from platoon_like.center.native import Role
 from platoon_like.errors import Error
 from platoon_like.worker.adapters.model import Gradients, Survey, View, local_names
-from platoon_like.worker.adapters.torch import gradients
+from platoon_like.worker.adapters.torch import gradients, streams
 from platoon_like.worker.adapters.torch.library import checksum, sample
+from platoon_like.worker.adapters.torch.moves import Moves
 from platoon_like.worker.adapters.torch.optimizers import Optimizers
 
 
@@ -22,6 +23,7 @@ class ModuleModel:
     ) -> None:
         self.user_model = module
         self.optimizers = Optimizers(optimizers, state) if optimizers else None
+        self._has_just_moved = True  # and so may do at every step, as a buffer that is replaced
         self._groups_checked = [0] * len(optimizers)
         tensors = self.tensors()
         named = local_names(map(_plain, local), tensors)
@@ -80,13 +82,18 @@ class ModuleModel:
             for t in survey.layout.tensors
             if t.role is Role.BUFFER and t.dtype in FLOATS and len(t.shape) > 1
         }
-        self._modules = list(self.user_model.modules())
-        self._frozen = list(frozen.values())
-        self._seen = self._glance()
+        self._moves = Moves(self.user_model, list(frozen.values()))
         return survey
 
-    def moved(self) -> bool:
-        return self._glance() != self._seen
+    def moved(self, steps: int | None = None) -> bool:
+        has_new_groups = list(map(len, self._groups())) != self._groups_checked
+        self._has_just_moved = has_new_groups or self._moves.found(
+            None if self._has_just_moved else steps
+        )
+        return self._has_just_moved
+
+    def stream(self, device: str) -> int | None:
+        return streams.only(device) if self.optimizers else None
 
     def gradients(self, given: Any, optimizer: int | None) -> Gradients:
         if given is not None:
@@ -153,16 +160,6 @@ class ModuleModel:
     def _groups(self) -> list[list[dict[str, Any]]]:
         """Each optimizer's."""
         return self.optimizers.groups() if self.optimizers else []
-
-    def _glance(self) -> list[Any]:
-        """What changes when a tensor or a layer is replaced, or a frozen tensor comes alive."""
-        seen: list[Any] = [(tensor.requires_grad, tensor._version) for tensor in self._frozen]
-        seen += map(len, self._groups())
-        for module in self._modules:
-            for tensor in (*module._parameters.values(), *module._buffers.values()):
-                seen.append(tensor is not None and tensor.data_ptr())
-            seen += module._modules.values()
-        return seen
 
 
 class _ExtraState:

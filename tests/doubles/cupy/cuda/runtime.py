@@ -19,7 +19,7 @@ memcpyDefault = 4
 done = device_waits = 0
 events = [None]  # how much of the queue each waits for
 queue = collections.deque()
-pinned = {}
+pinned, peers = {}, set()
 
 _allocations, _aliases = {}, {}
 _thread = threading.local()
@@ -96,6 +96,19 @@ def deviceSynchronize():
     use_context()
     device_waits += 1
     drain()
+
+
+def streamSynchronize(stream):
+    use_context()
+    drain()
+
+
+def deviceEnablePeerAccess(index):
+    if refuses("peer"):
+        raise CUDARuntimeError("cudaErrorPeerAccessUnsupported")
+    if (getDevice(), index) in peers:
+        raise CUDARuntimeError("cudaErrorPeerAccessAlreadyEnabled")
+    peers.add((getDevice(), index))
 
 
 def eventRecord(event, stream):

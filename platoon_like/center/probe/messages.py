@@ -1,0 +1,66 @@
+"""What a probe and its helpers tell each other."""
+
+import msgspec
+
+from platoon_like.center.integrity import Finding
+from platoon_like.center.store import Handle
+from platoon_like.hardware.machine import Gpu
+
+
+class Visitor(msgspec.Struct, frozen=True, tag=True):
+    """The job of a helper that stands in for a worker."""
+
+    device: str
+    cpus: tuple[int, ...] = ()
+
+
+class Own(msgspec.Struct, frozen=True, tag=True):
+    """The job of the helper that stands in for the controller."""
+
+    locations: list[str]
+    visitors: list[Visitor]
+    nodes: list[int]
+    gpus: dict[str, Gpu]
+    prefix: str
+    seconds: float  # for a visit
+
+    @property
+    def segments(self) -> list[str]:
+        """One for each visitor's scratch center, then the timed center's and that of its locks."""
+        return [f"{self.prefix}-{index}" for index in range(len(self.visitors) + 2)]
+
+
+class Timing(msgspec.Struct, frozen=True):
+    """For the owner, once it is known what there is to time."""
+
+    model_bytes: int
+    timed_bytes: int
+
+
+class Check(msgspec.Struct, frozen=True, tag=True):
+    """For a visitor. → Finding"""
+
+    handle: Handle
+
+
+class Race(msgspec.Struct, frozen=True, tag=True):
+    """For all visitors, who then exchange at once. → Finding"""
+
+    handle: Handle
+    locks: str
+    visitors: int
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    location: str
+    findings: list[Finding]  # each visitor's
+    contexts: dict[str, int] = {}  # the bytes that the helpers' take, on each GPU
+
+    @property
+    def problem(self) -> str | None:
+        return next((finding.problem for finding in self.findings if finding.problem), None)
+
+    @property
+    def bytes_per_second(self) -> float:
+        """Of all visitors together. It is 0 unless they were timed."""
+        return sum(finding.bytes_per_second or 0 for finding in self.findings)

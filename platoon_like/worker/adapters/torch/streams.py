@@ -1,0 +1,49 @@
+"""Whether the script has CUDA streams or graphs of its own, whose work may use the weights."""
+
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.cuda import CUDAGraph, Stream
+
+
+class Watch:
+    """It finds those that exist, and hears of each later one. A process needs only one."""
+
+    def __init__(self) -> None:
+        things = gc.get_objects()
+        self.has_graphs = any(issubclass(type(thing), CUDAGraph) for thing in things)
+        self.has_streams = any(issubclass(type(t), Stream) and t.stream_id for t in things)
+        self.before_a_capture: list[Callable[[], None]] = []
+        capture = CUDAGraph.capture_begin
+        make: Callable[..., Stream] = Stream.__new__
+
+        def capture_begin(graph: CUDAGraph, *arguments: Any, **options: Any) -> None:
+            self.has_graphs = True
+            for callback in self.before_a_capture:
+                callback()
+            capture(graph, *arguments, **options)
+
+        def make_stream(kind: type[Stream], *arguments: Any, **options: Any) -> Any:
+            self.has_streams |= options.get("stream_id") != 0  # which names the default one
+            return make(kind, *arguments, **options)
+
+        CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign, assignment]
+        Stream.__new__ = staticmethod(make_stream)  # type: ignore[method-assign, assignment]
+
+
+watch = functools.cache(Watch)
+
+
+def current(device: str) -> int:
+    return 0 if device == "cpu" else int(torch.cuda.current_stream(device).cuda_stream)
+
+
+def only(device: str) -> int | None:
+    """The stream that all of the script's work is on, if it is known to have no other."""
+    if device == "cpu":
+        return None
+    seen, stream = watch(), current(device)  # which notices one that was made elsewhere
+    return None if seen.has_streams else stream
