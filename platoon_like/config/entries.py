@@ -14,7 +14,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from platoon_like.config.schema import Config
+from platoon_like.config.schema import SCHEDULED, Config
 from platoon_like.errors import UsageError
 
 MAX_FILE_BYTES = 1 << 20
@@ -49,7 +49,7 @@ def checked(key: str, value: Any, typed: str | None = None) -> Entry:
         wanted = get_args(_TYPES[key])[-1].description
         shown = json.dumps(value, default=str, ensure_ascii=False)
         raise UsageError(f"{typed} must be {wanted}, not {shown:.80}") from None
-    if key.startswith("sync.") and key != "sync.center" and isinstance(clean, list):
+    if key in SCHEDULED and isinstance(clean, list):
         starts = [start for start, _ in clean]
         if starts[:1] != [0] or any(a >= b for a, b in pairwise(starts)):
             raise UsageError(

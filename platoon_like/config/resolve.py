@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from platoon_like.config import entries, recipe, settings
 from platoon_like.config.entries import Entry
-from platoon_like.config.schema import Config, Sync
+from platoon_like.config.schema import SCHEDULED, Config, Sync
 from platoon_like.errors import UsageError
 from platoon_like.hardware import devices, driver, topology
 from platoon_like.hardware.machine import format_ranges, parse_ranges
@@ -21,7 +21,6 @@ from platoon_like.system import extras
 STRENGTHS = ("sync.alpha", "sync.beta", "sync.rho")
 _HEADCOUNTS = ("run.workers", "run.devices")
 _SETTLED = ("run.devices", "user")
-_LIVE = (*STRENGTHS, "sync.tau", "sync.eta")
 
 
 def resolve(*layers: Iterable[Entry], earlier: Config | None = None) -> Config:
@@ -62,7 +61,7 @@ def change(sync: Sync, changes: Mapping[str, Any], workers: int, rate: float | N
         for key, value in changes.items()
     ]
     for entry in layer:
-        if entry.key not in _LIVE or entry.value is None:
+        if entry.key not in SCHEDULED or entry.value is None:
             raise UsageError(
                 f"{entry.typed} cannot be set during a run; "
                 "give a value for alpha, beta, rho, tau or eta"

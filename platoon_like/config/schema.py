@@ -14,6 +14,7 @@ from platoon_like.config.warmup import WORTH
 MAX_WORKERS, MAX_SHARDS = 256, 64
 NEVER = 2**63 - 1  # a count that no run reaches
 RULE_NAMES = (*RULES, "auto")
+SCHEDULED = ("sync.alpha", "sync.beta", "sync.rho", "sync.tau", "sync.eta")  # and `set` takes them
 
 _HUGE = 2**62
 _GPU = r"cuda:(0|[1-9][0-9]{0,3})"

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import msgspec
 
-from platoon_like.config.schema import NEVER, Sync
+from platoon_like.config.schema import NEVER, SCHEDULED, Sync
 from platoon_like.errors import UsageError
 
 DEFAULT_BETA = 0.9
@@ -123,7 +123,8 @@ def _value_at(setting: T | list[tuple[int, T]], examples: int) -> T:
 
 
 def _starts(sync: Sync) -> set[int]:
-    schedules = (value for value in msgspec.structs.astuple(sync) if isinstance(value, list))
+    values = (getattr(sync, key.removeprefix("sync.")) for key in SCHEDULED)
+    schedules = (value for value in values if isinstance(value, list))
     return {0, *(start for schedule in schedules for start, _ in schedule)}
 
 

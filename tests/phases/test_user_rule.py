@@ -207,8 +207,9 @@ def test_the_cuda_path_gives_the_built_in_result(cuda_lab, path):
     where, center = PATHS[path]
     script = """
         worker = platoon_like.Worker()
-        locks, locked = worker._connection.block.locks.stripes, []
+        locked = []
         def elastic(x, c, exchange):
+            locks = worker._participant.replica._connection.block.locks.stripes
             locked.append(any(lock.holder == os.getpid() for lock in locks))
             d = exchange.alpha * (x - c)
             x -= d
