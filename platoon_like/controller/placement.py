@@ -55,7 +55,7 @@ class Placement(Part):
         self._outcomes: dict[str, Outcome] = {}
         if self._probed:
             placed = dict(zip(config.devices, plan.affinities, strict=True))
-            visitors = [Visitor(device, affinity.cpus) for device, affinity in placed.items()]
+            visitors = [Visitor(d, own.cpus, d in config.run.devices) for d, own in placed.items()]
             self._probe = Probe(self._probed, visitors, plan.host_nodes)
 
     def affinity(self, rank: int, device: str) -> Affinity:
@@ -172,6 +172,8 @@ class Placement(Part):
         for outcome in self._outcomes.values():
             if speed := outcome.bytes_per_second:
                 yield f"on {outcome.location}, all workers together exchange {speed / 1e9:.1f} GB/s"
+            elif outcome.problem:
+                yield f"the check of {outcome.location} has failed: {outcome.problem}"
         for name in sorted({*self._devices, *handle.shards} - {"cpu", "host"}, key=gpu_index):
             if (free := nvml.free_memory(gpu := self._machine.gpu(name))) is not None:
                 yield (

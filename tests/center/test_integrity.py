@@ -5,6 +5,7 @@ import re
 import signal
 
 import pytest
+from lab import until
 from scenarios import ON_GPU
 
 from platoon_like.center.probe import Probe
@@ -98,6 +99,18 @@ def test_over_the_double_a_latecomer_that_fails_is_turned_away(double_lab):
     for process in (first, again, controller):
         process.ends()
     assert "going on without it" in controller.err and lab.summary["center"] == "cuda:0"
+
+
+@pytest.mark.slow
+def test_over_the_double_a_helper_that_has_crashed_holds_up_no_timing(double_lab, monkeypatch):
+    for name, value in (double_lab.env | {"DOUBLE_REFUSES": "crash"}).items():
+        monkeypatch.setenv(name, value)
+    visitors = [Visitor("cuda:0"), Visitor("cuda:1")]
+    with contextlib.closing(Probe(["host", "cuda:0"], visitors, seconds=9999)) as probe:
+        probe.finish(1 << 20)
+        until(probe.done)
+        host, gpu = probe.outcomes().values()
+    assert (host.problem, host.bytes_per_second) == (None, 0) and "SIGKILL" in gpu.problem
 
 
 @pytest.fixture

@@ -41,6 +41,10 @@ class Helper:
     def has_ended(self) -> bool:
         return self._popen.poll() is not None
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     def tell(self, message: object) -> None:
         with contextlib.suppress(BrokenPipeError):
             self._in.write(msgspec.json.encode(message) + b"\n")

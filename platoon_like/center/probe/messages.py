@@ -12,6 +12,7 @@ class Visitor(msgspec.Struct, frozen=True, tag=True):
 
     device: str
     cpus: tuple[int, ...] = ()
+    trains: bool = True  # a validator's path is checked, and not timed
 
 
 class Own(msgspec.Struct, frozen=True, tag=True):
@@ -53,7 +54,7 @@ class Race(msgspec.Struct, frozen=True, tag=True):
 
 class Outcome(msgspec.Struct, frozen=True):
     location: str
-    findings: list[Finding]  # each visitor's
+    findings: list[Finding]  # each visitor's or, once timed, those of the ones that train
     contexts: dict[str, int] = {}  # the bytes that the helpers' take, on each GPU
 
     @property

@@ -17,6 +17,8 @@ from platoon_like.errors import Error
 from platoon_like.hardware import nvml
 from platoon_like.system import shared_memory
 
+LONG_STRIPE_MIB = 8
+
 
 def own(job: Own) -> Iterator[Outcome]:
     """One for each location, and then a second for each that is timed."""
@@ -33,7 +35,8 @@ def own(job: Own) -> Iterator[Outcome]:
             yield checked[-1]
         timing = msgspec.json.decode(sys.stdin.readline() or "null", type=Timing | None)
         for outcome in checked:
-            if timing and timing.timed_bytes and not outcome.problem:
+            all_answer = not any(visitor.has_failed for visitor in visitors)
+            if timing and timing.timed_bytes and all_answer and not outcome.problem:
                 findings = _race(job, visitors, outcome.location, timing)
                 if not any(finding.problem for finding in findings):  # else the check stands
                     yield msgspec.structs.replace(outcome, findings=findings)
@@ -55,10 +58,14 @@ def _check(job: Own, visitors: list[Helper], location: str) -> list[Finding]:
 
 
 def _race(job: Own, visitors: list[Helper], location: str, timing: Timing) -> list[Finding]:
-    """The center has as many stripes as the model's would, since those decide who waits."""
+    """The center has as many stripes as the model's would, since those decide who waits, unless
+    their launches would then take a larger share of the time.
+    """
     *_, name, locks_name = job.segments
     size, share = timing.timed_bytes, timing.timed_bytes / timing.model_bytes
-    mib = stripe_bytes(location, timing.model_bytes) * share / MIB
+    real = stripe_bytes(location, timing.model_bytes) / MIB
+    mib = max(real * share, min(real, LONG_STRIPE_MIB))
+    racers = [visitor for visitor, own in zip(visitors, job.visitors, strict=True) if own.trains]
     try:
         with contextlib.ExitStack() as held:
             for segment in (name, locks_name):
@@ -66,9 +73,9 @@ def _race(job: Own, visitors: list[Helper], location: str, timing: Timing) -> li
             locks = Locks.from_buffer(shared_memory.create(locks_name, ctypes.sizeof(Locks)))
             center = Center.create(location, size, name, locks.initialise(), 1, mib, job.nodes)
             held.callback(center.close)
-            for visitor in visitors:
-                visitor.tell(Race(center.handle, locks_name, len(visitors)))
-            return _findings(job, visitors)
+            for visitor in racers:
+                visitor.tell(Race(center.handle, locks_name, len(racers)))
+            return _findings(job, racers)
     except (Error, RuntimeError) as error:
         return [Finding.of(error)]
 

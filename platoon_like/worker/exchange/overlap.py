@@ -58,7 +58,7 @@ class OverlappingReplica(Replica):
         self.land()
         if obstacle := self._guards.obstacle():
             _say_blocking(obstacle)
-            return self.exchange(op, alpha)
+            return super().start_exchange(op, alpha)
         self._follow_the_weights(self._settings.tau)
         start = time.monotonic()
         self._pass.follow(self._stream(self._survey.device))

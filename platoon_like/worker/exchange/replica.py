@@ -49,11 +49,19 @@ class Replica:
         return self._survey.layout
 
     def exchange(
-        self, op: Op, alpha: float, turn: Turn | None = None, plane: int = 0
+        self,
+        op: Op,
+        alpha: float,
+        turn: Turn | None = None,
+        plane: int = 0,
+        steps: int | None = None,
     ) -> Error | None:
-        """Make a pass and time it. Returns the error to raise if the weights have diverged."""
+        """Make a pass and time it. Returns the error to raise if the weights have diverged.
+
+        `steps` is as in `Model.moved`. A round gives none, since its passes must see one model.
+        """
         start = time.perf_counter()
-        self._follow_the_weights(self._settings.tau)  # while a GPU is still at work
+        self._follow_the_weights(steps)  # while a GPU is still at work
         followed = time.perf_counter()
         self._settle()
         start += time.perf_counter() - followed  # the rest of the training step is no exchange
@@ -64,7 +72,7 @@ class Replica:
 
     def start_exchange(self, op: Op, alpha: float) -> Error | None:
         """The same, for a worker that need not wait for its end."""
-        return self.exchange(op, alpha)
+        return self.exchange(op, alpha, steps=self._settings.tau)
 
     def gradients(self, given: object, optimizer: int | None = None) -> Gradients:
         """The model's, or one optimizer's, once they have all been computed."""

@@ -145,7 +145,7 @@ class UserRuleReplica(Replica):
         """CuPy takes seconds for a new kernel, so the rule first runs on copies, under no lock."""
         unchanged, self._is_compiled = set(self._unchanged), True
         for s in self._cut(0, self.layout.size, None):
-            copies = s._replace(x=s.x.copy(), memory=s.memory.copy(), center=s.x.copy())
+            copies = s._replace(x=s.x.copy(), memory=s.memory.copy(), center=s.x + 1)
             self._update_stretches(exchange, [copies])
             self._unchanged = set(unchanged)
         self._distance, self._not_finite = 0.0, None

@@ -23,7 +23,7 @@ class ModuleModel:
     ) -> None:
         self.user_model = module
         self.optimizers = Optimizers(optimizers, state) if optimizers else None
-        self._has_just_moved = True  # and so may do at every step, as a buffer that is replaced
+        self._has_moved = False  # and so may do at every step, as a buffer that is replaced
         self._groups_checked = [0] * len(optimizers)
         tensors = self.tensors()
         named = local_names(map(_plain, local), tensors)
@@ -86,11 +86,9 @@ class ModuleModel:
         return survey
 
     def moved(self, steps: int | None = None) -> bool:
-        has_new_groups = list(map(len, self._groups())) != self._groups_checked
-        self._has_just_moved = has_new_groups or self._moves.found(
-            None if self._has_just_moved else steps
-        )
-        return self._has_just_moved
+        found = self._moves.found(None if self._has_moved else steps)
+        self._has_moved |= found
+        return found or list(map(len, self._groups())) != self._groups_checked
 
     def stream(self, device: str) -> int | None:
         return streams.only(device) if self.optimizers else None
