@@ -31,7 +31,7 @@ class ScriptDefaults(Part):
         taken = [f"{k} = {v!r}" for k, v in defaults.items() if k not in self._keys.chosen]
         if self._center.location:
             raise UsageError(f"only some of the workers' scripts ask for {', '.join(taken)}")
-        config.sync, config.validation = new.sync, new.validation
+        config.sync, config.validation, config.cluster = new.sync, new.validation, new.cluster
         self._run.write_config(config)
         self._log.inform(f"the script's trainer sets {', '.join(taken)}")
         if self._origin:

@@ -20,7 +20,7 @@ class Action(enum.Enum):
 
 class Plan:
     def __init__(self, workers: Sequence[int], every: int) -> None:
-        self._workers, self._every = workers, every
+        self._workers, self.every = workers, every
         self._started = self._finished = False
         self._steps = 0  # of all, at the latest join
         self._syncs = [0] * len(workers)
@@ -51,7 +51,7 @@ class Plan:
             self._weigh(talk)
             return Action.FINISH
         apart = all(state.stage is Stage.OVER or not state.lockstep for state in states)
-        due = sum(said.steps for said in talk) >= self._steps + self._every * sum(self._workers)
+        due = sum(said.steps for said in talk) >= self._steps + self.every * sum(self._workers)
         moved = [said.syncs for said in talk] != self._syncs
         if apart and due and moved and not self._finished:
             self._weigh(talk)

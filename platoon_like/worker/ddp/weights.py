@@ -183,7 +183,7 @@ class SharedWeights:
 
     def _exchange(self) -> None:
         self._replica.measure()
-        if self._replica.exchange(Op.EXCHANGE, self.settings.alpha):
+        if self._replica.exchange(self._connection.rule.op, self.settings.alpha):
             rank = self._connection.machines.rank(self._connection.rank)
             raise Error(f"the weights of rank {rank} hold NaN or infinity")
         total = native.add(self._connection.block.address_of("all_syncs"), 1)

@@ -24,14 +24,23 @@ def all_work_is_in_the_center_after_the_others_have_ended():
     model = DDP(torch.nn.Linear(1, 1, bias=False))
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
     expected = flat(model.parameters()) + 3 * (dist.get_world_size() - 1) / 2
-    for x in [0.0] * 5 + [-1.0 * RANK] * 3 + [0.0] * 40:
-        optimizer.zero_grad()
-        model(torch.tensor([[x]])).sum().backward()
-        optimizer.step()
+
+    def steps(*inputs):
+        for x in inputs:
+            optimizer.zero_grad()
+            model(torch.tensor([[x]])).sum().backward()
+            optimizer.step()
+
+    steps(*[0.0] * 5, *[-1.0 * RANK] * 3, *[0.0] * 40)
+    assert abs(flat(model.state_dict().values()) - expected) < 1e-3
+    steps(0.0)
+    assert abs(flat(model.parameters()) - expected) < 1e-3  # the rank has had the correction too
+    steps(1.0 * RANK, *[0.0] * 40)
+    expected -= (dist.get_world_size() - 1) / 2
     at_the_end.append(lambda: abs(flat(model.state_dict().values()) - expected))
 
 
 run(vars(switched) | globals())
 if RANK == 0:
     time.sleep(1)
-    assert all(error() < 0.02 for error in at_the_end), [error() for error in at_the_end]
+    assert all(error() < 1e-3 for error in at_the_end), [error() for error in at_the_end]
