@@ -73,7 +73,8 @@ class Placement(Part):
 
     def path_check(self, rank: int, room: Room, weights_device: str) -> messages.PathCheck:
         """The check that a worker must pass before it may attach."""
-        if self._location is None:
+        is_validator = rank == len(self._config.run.devices)  # whose device must not decide
+        if self._location is None and not (is_validator and self._plan.on_gpus):
             self._location = self._settle(room, weights_device)
         if self._location is None:
             return messages.PathCheck(pending=True)
@@ -136,9 +137,8 @@ class Placement(Part):
         if reason and auto:
             self._log.warn(f"the center goes {placement.describe_refusal(plan, chosen, reason)}")
         elif reason:
-            ((wanted, obstacle),) = plan.on_gpus.items()
-            kind = UsageError if obstacle else Error
-            raise kind(f"sync.center is {wanted}, but {reason}; {USE_HOST}")
+            kind = UsageError if any(plan.on_gpus.values()) else Error
+            raise kind(f"sync.center is {self._config.sync.center}, but {reason}; {USE_HOST}")
         return chosen
 
     def _lacks_room(self, room: Room, leave_room: bool, center: str) -> str | None:

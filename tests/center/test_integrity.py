@@ -113,6 +113,21 @@ def test_over_the_double_a_helper_that_has_crashed_holds_up_no_timing(double_lab
     assert (host.problem, host.bytes_per_second) == (None, 0) and "SIGKILL" in gpu.problem
 
 
+@pytest.mark.slow
+def test_over_the_double_a_validator_on_the_cpu_does_not_decide_the_place(double_lab):
+    script = """
+        worker = platoon_like.Worker()
+        if worker.device == "cpu":
+            put = np.array
+            mark("first")
+        wait("first")
+        worker.attach({"w": put(np.ones(3))}, validate=lambda _: {"loss": 0})
+        worker.finish()
+    """
+    double_lab.run((ON_GPU, script), validation__device="cpu")
+    assert double_lab.summary["center"] == "cuda:0"
+
+
 @pytest.fixture
 def hanging(double_lab, monkeypatch):
     double_lab.env["DOUBLE_REFUSES"] = "hang"
