@@ -1,6 +1,5 @@
 """The arithmetic of joins. The machines are threads, and the link between them is real gloo."""
 
-import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,18 +32,12 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(bits, "CHUNK_BLOCKS", 2)
 
 
-def on_machines(count, work, seconds=60):
+def on_machines(count, work):
     """What `work` gives on each, from its link."""
-    store = dist.HashStore()
-
-    def run(index):
-        with contextlib.closing(link.Link(store, Machines([1] * count, index), seconds)) as own:
-            result = work(own)
-            own.talk(0)
-            return result
-
+    store, machines = dist.HashStore(), [Machines([1] * count, index) for index in range(count)]
     with ThreadPoolExecutor(count) as threads:
-        return list(threads.map(run, range(count)))
+        links = list(threads.map(lambda own: link.Link(store, own, 60), machines))
+        return list(threads.map(work, links))
 
 
 def coded(values):
@@ -159,14 +152,11 @@ def test_a_talk_carries_structs_of_any_length():
 
 
 def test_a_machine_that_is_silent_fails_the_others_wait():
-    store = dist.HashStore()
-    with ThreadPoolExecutor(2) as threads:
-        machines, seconds = [Machines([1, 1], index) for index in (0, 1)], [60, 60]
-        first, _silent = threads.map(link.Link, [store] * 2, machines, seconds)
+    first, silent = on_machines(2, lambda own_link: own_link)
     first._timeout /= 600
     with pytest.raises(Error, match="another machine is gone or silent"):
         first.sum(torch.ones(3))
-    _silent.close()
+    silent.close()
 
 
 @pytest.mark.parametrize(
