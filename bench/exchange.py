@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 import subprocess
 import tempfile
 from pathlib import Path
@@ -81,11 +80,11 @@ def main() -> None:
             f"\neasgd as a function, 25M: {row['function'] * 1e3:.2f} ms,"
             f" {row['function'] / row['native']:.2f} times the built-in rule's"
         )
-        print("\nstripe MiB  workers  ratio  waiting")
-        for workers, mib in itertools.product((2, 4), STRIPE_MIB):
+        print("\nstripe MiB  ratio  waiting, with two workers")
+        for mib in STRIPE_MIB:
             case = floor, "easgd", 25_000_000, "float32"
-            row = in_workers(measure, ["cpu"] * workers, *case, stripe_mib=mib)
-            print(f"{mib:10} {workers:8} {row['ours'] / row['floor']:6.2f} {row['waiting']:8.1%}")
+            row = in_workers(measure, ["cpu"] * 2, *case, stripe_mib=mib)
+            print(f"{mib:10} {row['ours'] / row['floor']:6.2f} {row['waiting']:8.1%}")
 
 
 if __name__ == "__main__":
