@@ -50,9 +50,9 @@ def attempt(tally: Tally, collectives: Collectives, plan: Plan, reason: str) -> 
         except Exception as error:
             problem = describe(error)
         problem = collectives.first(problem)
-    if weights and not problem and connection.machines.several:
+    if weights and not problem:
         try:
-            weights.connect(collectives.new_store())
+            weights.connect(collectives.new_store() if connection.machines.several else None)
         except Exception as error:
             problem = describe(error)
         problem = collectives.first(problem)

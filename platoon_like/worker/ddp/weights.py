@@ -75,16 +75,16 @@ class SharedWeights:
         self.joins: Joins | None = None
         self.failure: str | None = None
 
-    def connect(self, store: dist.Store) -> None:
-        """To the other machines, once each has filled its center."""
-        if self._connection.rank == 0 and isinstance(self.pace, ClusterPace):
+    def connect(self, store: dist.Store | None) -> None:
+        """Once each machine has filled its center. A `store` leads to the other machines."""
+        self._replica.transfer(Op.PULL)
+        if store and self._connection.rank == 0 and isinstance(self.pace, ClusterPace):
             layout = self._replica.layout
             self.joins = Joins(self._connection, self.pace, self._center, layout, store)
 
     def start(self) -> None:
-        """Once rank 0 has filled the center."""
+        """Once all have connected. A rank that pulled later would count others' work twice."""
         with self._changing():
-            self._replica.transfer(Op.PULL)
             self.settings.follow(self.model.optimizers)
         threading.Thread(target=self._serve, name=HAND_IN, daemon=True).start()
         if self.joins:

@@ -24,6 +24,7 @@ def all_work_is_in_the_center_after_the_others_have_ended():
     model = DDP(torch.nn.Linear(1, 1, bias=False))
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
     expected = flat(model.parameters()) + 3 * (dist.get_world_size() - 1) / 2
+    rest = [0.0] * 100  # two ranks that take turns of eight steps still come together
 
     def steps(*inputs):
         for x in inputs:
@@ -31,11 +32,11 @@ def all_work_is_in_the_center_after_the_others_have_ended():
             model(torch.tensor([[x]])).sum().backward()
             optimizer.step()
 
-    steps(*[0.0] * 5, *[-1.0 * RANK] * 3, *[0.0] * 40)
+    steps(*[0.0] * 5, *[-1.0 * RANK] * 3, *rest)
     assert abs(flat(model.state_dict().values()) - expected) < 1e-3
     steps(0.0)
     assert abs(flat(model.parameters()) - expected) < 1e-3  # the rank has had the correction too
-    steps(1.0 * RANK, *[0.0] * 40)
+    steps(1.0 * RANK, *rest)
     expected -= (dist.get_world_size() - 1) / 2
     at_the_end.append(lambda: abs(flat(model.state_dict().values()) - expected))
 

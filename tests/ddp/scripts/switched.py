@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -32,9 +33,11 @@ def all_work_is_in_the_center():
         model(torch.tensor([[x]], dtype=torch.double)).sum().backward()
         optimizer.step()
 
-    for _ in range(3):
-        step(0.0)
     start = flat(model.parameters())
+    announce = "platoon_like.worker.ddp.connection.RankConnection.announce"
+    with mock.patch(announce, lambda *_: time.sleep(0.1 * (RANK == 0))):  # late at the switch
+        for _ in range(3):
+            step(0.0)
     for _ in range(3):
         time.sleep(0.05 * RANK)
         step(-1.0 * RANK)
