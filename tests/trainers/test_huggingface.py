@@ -5,31 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from lab import ROOT, notes, until
+from huggingface_scripts import REPORTING, SETUP
+from lab import ROOT, notes
 
 from platoon_like.errors import UsageError
 from platoon_like.worker.trainers.run import next_global_step
-
-SETUP = """
-    import copy, torch, transformers
-    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback
-    worker = platoon_like.Worker()
-    calm = dict(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=16, n_layer=1, n_head=2, **calm))
-
-    def examples(n):
-        tokens = (torch.randint(16, (n, 1)) + torch.arange(8)) % 16
-        labels = tokens.masked_fill(torch.arange(8) > torch.randint(1, 8, (n, 1)), -100)
-        return [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels)]
-
-    def arguments(**changes):
-        usual = dict(output_dir="out", learning_rate=0.01, disable_tqdm=True, save_strategy="no")
-        return transformers.TrainingArguments(**usual | changes, dataloader_pin_memory=False)
-
-    def note(name, value):
-        with open(f"{name}.jsonl", "a") as file:
-            print(json.dumps(value), file=file)
-"""
 
 
 @pytest.mark.parametrize(
@@ -63,55 +43,6 @@ def test_allreduce_gives_the_weights_of_one_trainer_with_the_whole_batch(lab, bu
     """
     settings = {"run__deterministic": True} if "num_workers" in budget else {}
     lab.run((SETUP, script), "--rule=allreduce", **settings)
-
-
-REPORTING = """
-    import peft
-    base, data, held_out = copy.deepcopy(model), examples(64), examples(16)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=2, fan_in_fan_out=True))
-
-    class Notes(TrainerCallback):
-        def on_evaluate(self, args, state, control, metrics, **_):
-            note("evaluations", [worker.rank, state.global_step, metrics["eval_loss"]])
-
-        def on_log(self, args, state, control, logs, **_):
-            note("logs", [worker.rank, state.global_step, logs.get("loss")])
-
-        def on_step_end(self, args, state, control, **_):
-            time.sleep(0.03 if worker.rank == 0 else 0.005)
-            after_step(state.global_step)
-
-    class Subclass(Trainer):
-        def compute_loss(self, model, inputs, *rest, **more):
-            note("trained", inputs["input_ids"].shape[0] * model.training)
-            loss = super().compute_loss(model, inputs, *rest, **more)
-            if model.training:
-                note("losses", loss.item())
-            return loss
-
-    def train(callbacks=(), **changes):
-        usual = dict(eval_strategy="steps", save_strategy="steps", eval_steps=10, save_steps=10)
-        usual |= dict(per_device_train_batch_size=4, logging_steps=5, load_best_model_at_end=True)
-        trainer = Subclass(
-            model,
-            arguments(metric_for_best_model="score", **usual | changes),
-            train_dataset=data,
-            eval_dataset=held_out,
-            compute_metrics=lambda _: {"score": score(trainer.state.global_step)},
-            callbacks=[Notes(), *callbacks],
-        )
-        platoon_like.huggingface.prepare(trainer, worker)
-        trainer.train()
-        state = trainer.state
-        mark(f"state-{worker.rank}", [state.best_model_checkpoint, state.global_step])
-        trainer.save_model(f"export-{worker.rank}")
-        best = peft.PeftModel.from_pretrained(base, "out/checkpoint-20")
-        torch.testing.assert_close(model.state_dict(), best.state_dict(), rtol=0, atol=0)
-        return trainer
-
-    score = lambda step: -abs(step - 20)
-    after_step = lambda step: None
-"""
 
 
 def test_the_center_is_evaluated_saved_and_reported_once(lab):
@@ -153,70 +84,6 @@ def test_the_center_is_evaluated_saved_and_reported_once(lab):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_killed_worker_comes_back_and_early_stopping_ends_the_run(lab, victim):
-    script = f"""
-        def after_step(step):
-            if worker.rank == {victim} and step > 32 and not marked("killed"):
-                mark("killed")
-                os.kill(os.getpid(), 9)
-            if worker.rank == {victim} and marked("killed"):
-                mark("back")
-            if marked("killed") and not marked("back"):
-                time.sleep(0.5)
-
-        train([transformers.EarlyStoppingCallback(3)], max_steps=100_000)
-    """
-    lab.run((SETUP, REPORTING, script), sync__warmup=80)
-    steps = [step for _, step, _ in notes(lab, "evaluations")]
-    assert steps[:3] == [10, 20, 30] and len(steps) == 5 and steps == sorted(set(steps))
-    assert lab.summary["workers"][victim]["restarts"] == 1
-    assert lab.value("state-0")[0] == "out/checkpoint-20"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("workers", [2, 3])
-def test_an_interrupted_run_is_resumed_and_a_finished_one_trains_no_more(lab, workers):
-    script = """
-        def after_step(step):
-            if step > 32 and not marked("resumed"):
-                mark(f"waiting-{worker.rank}")
-                time.sleep(0.3)
-
-        trainer = train(max_steps=60)
-        assert trainer.lr_scheduler.get_last_lr()[0] == 0
-        history = trainer.state.log_history
-        mark(f"history-{worker.rank}", [e["step"] for e in history if "eval_loss" in e])
-    """
-    process = lab.launch((SETUP, REPORTING, script), sync__warmup=0.25)
-    lab.value("waiting-0")
-    process.terminate()
-    process.ends(143)
-    lab.mark("resumed")
-    lab.run((SETUP, REPORTING, script), "--resume", n=workers)
-    assert lab.value("history-0") == [10, 20, 30, 40, 50, 60]
-    assert lab.summary["sync"]["rule"] == "auto"
-    trained = sum(notes(lab, "trained"))
-    lab.run((SETUP, REPORTING, script), "--resume", n=workers)
-    assert sum(notes(lab, "trained")) == trained and lab.value("state-0")[1] == 60
-
-
-@pytest.mark.slow
-def test_the_last_evaluation_is_repeated_if_its_worker_is_killed(lab):
-    script = """
-        def score(step):
-            if step == 32 and not marked("killed"):
-                mark("killed"), os.kill(os.getpid(), 9)
-            return -abs(step - 20)
-
-        train(num_train_epochs=4)
-    """
-    lab.run((SETUP, REPORTING, script), sync__warmup=0.25)
-    assert notes(lab, "evaluations")[-1][:2] == [0, 32]
-    assert (lab.folder / "out/checkpoint-32").exists()
-
-
-@pytest.mark.slow
 def test_a_callback_can_ask_for_a_save_at_the_last_step(lab):
     script = """
         class Last(TrainerCallback):
@@ -230,26 +97,6 @@ def test_a_callback_can_ask_for_a_save_at_the_last_step(lab):
     """
     lab.run((SETUP, script), "--rule=allreduce")
     assert [path.name for path in (lab.folder / "out").iterdir()] == ["checkpoint-5"]
-
-
-@pytest.mark.slow
-def test_valid_waits_for_the_trainers_next_evaluation_and_stop_ends_it(lab):
-    script = """
-        class Endless(torch.utils.data.IterableDataset):
-            def __iter__(self):
-                while True:
-                    yield from examples(1)
-
-        data = Endless()
-        train(max_steps=100_000)
-    """
-    process = lab.launch((SETUP, REPORTING, script), "--rule=easgd")
-    until(lambda: len(notes(lab, "evaluations")) > 2)
-    assert lab.client.valid()["metrics"]["loss"] in [n[2] for n in notes(lab, "evaluations")]
-    lab.client.stop()
-    process.ends()
-    assert notes(lab, "evaluations")[-1][1] == lab.value("state-0")[1] < 100_000
-    assert lab.summary["sync"]["rule"] == "easgd"
 
 
 @pytest.mark.slow
@@ -385,24 +232,6 @@ def test_a_loop_with_accelerate_gives_the_weights_of_one_process(lab):
         torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=1e-6)
     """
     lab.run(script, "--rule=allreduce")
-
-
-@pytest.mark.slow
-def test_when_the_lead_is_gone_for_good_the_next_evaluates_saves_and_logs(lab):
-    script = """
-        def after_step(step):
-            if worker.rank == 0 and step > 22:
-                os.kill(os.getpid(), 9)
-            time.sleep(0.03)
-
-        train(num_train_epochs=8, disable_tqdm=False)
-    """
-    lab.run((SETUP, REPORTING, script), "--rule=allreduce", run__max_restarts=0)
-    expected = [[0, 10], [0, 20], *([1, step] for step in (30, 40, 50, 60, 64))]
-    assert [note[:2] for note in notes(lab, "evaluations")] == expected
-    assert lab.value("state-1") == ["out/checkpoint-20", 64] and [1, 55] in [
-        note[:2] for note in notes(lab, "logs")
-    ]
 
 
 @pytest.mark.slow
