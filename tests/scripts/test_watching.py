@@ -41,6 +41,22 @@ def test_a_move_of_the_whole_model_and_one_that_repeats_are_found_at_once(large)
         CHANGES["data"](large.user_model[317])
 
 
+def test_a_round_averages_a_tensor_that_has_only_just_moved(sim):
+    means = []
+
+    def script(worker, _):
+        worker.attach(model := nn.Sequential(*(nn.Linear(1, 1) for _ in range(500))))
+        worker.step()
+        model[317].weight.data = torch.full((1, 1), 2.0 * worker.rank)
+        worker.step()
+        means.append(model[317].weight.item())
+        worker.finish()
+
+    sim.script, sim.pytorch = script, True
+    sim.start(2, sync__rule="local-sgd", sync__tau=1).end()
+    assert means == [1.0, 1.0]
+
+
 @pytest.fixture
 def cuda(monkeypatch):
     """Stand-ins for PyTorch's classes, which its CPU build cannot make."""
