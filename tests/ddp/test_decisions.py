@@ -9,6 +9,7 @@ from platoon_like.config.resolve import as_tables
 from platoon_like.errors import UsageError
 from platoon_like.launcher.ddp.arguments import parse
 from platoon_like.launcher.ddp.settings import config_for
+from platoon_like.worker.ddp.cost import avoidable_wait
 from platoon_like.worker.ddp.meter import Meter, agreement
 from platoon_like.worker.ddp.tally import StepTimer
 from platoon_like.worker.ddp.writes import Writes
@@ -52,6 +53,10 @@ def test_a_steps_time_leaves_out_rare_pauses():
     for seconds in [9.0] * 10 + [1.0, 3.0, 2.0] * 3 + [60.0] + [2.0] * 10:
         timer.add(seconds)
     assert timer.seconds == 2.0
+
+
+def test_only_what_every_rank_waits_can_be_saved_and_a_rare_pause_does_not_count():
+    assert avoidable_wait([[80.0, 90.0], [70.0, 3.0], [2.0, 50.0]]) == 3.0 / 10
 
 
 @pytest.mark.parametrize("passes", [1, 3])

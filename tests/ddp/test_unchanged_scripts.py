@@ -30,6 +30,7 @@ STAYING = {
     "master_weights": "keeps changing its weights",
     "weights_that_the_script_moves": "keeps changing its weights",
     "an_unknown_gain": "it is not known how Adadelta's steps",
+    "a_slow_rank": "DDP's all-reduce costs at most",
 }
 
 
@@ -78,6 +79,12 @@ def test_a_run_that_stays_has_torchruns_weights_and_says_why(commands, lab):
     run = commands.ours("chosen.py", *STAYING, flags=["--rule", "allreduce"]).ends()
     assert run.out == expected
     assert run.err.endswith("the rule is allreduce, so the run stayed with DDP\n")
+
+
+@pytest.mark.parametrize("way", ["commands", pytest.param("gpu_commands", marks=pytest.mark.gpu)])
+def test_waiting_alone_is_a_reason_to_leave(request, way):
+    cases = ["ranks_that_are_slow_in_turn", "ranks_with_buffers_that_are_slow_in_turn"]
+    assert passed(request.getfixturevalue(way).ours("chosen.py", *cases)) == cases
 
 
 def test_a_run_that_leaves_tells_what_it_has_gained(commands, double_lab):

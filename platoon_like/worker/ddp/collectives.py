@@ -3,6 +3,7 @@
 import collections
 import os
 import secrets
+import time
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,6 +16,8 @@ from platoon_like.config.machines import Machines
 from platoon_like.worker import serialize
 
 T = TypeVar("T")
+
+TIMED_BYTES, TIMED_TURNS = 4 << 20, 3
 
 
 class Collectives:
@@ -66,6 +69,17 @@ class Collectives:
             dist.broadcast(data, dist.get_global_rank(self._group, 0), self._group)
             own[name] = data.cpu().numpy()
         return serialize.unpack(own, "cpu")
+
+    def time_all_reduce(self, size: int) -> float:
+        """The seconds that `size` bytes take. A part stands in for many, which errs upwards."""
+        elements, turns = min(size, TIMED_BYTES) // 4 + 1, []
+        data = torch.zeros(elements, dtype=torch.float32, device=self.device)
+        for _ in range(TIMED_TURNS):
+            began = time.perf_counter()
+            dist.all_reduce(data, group=self._group)
+            data[0].item()  # which waits for a GPU
+            turns.append(time.perf_counter() - began)
+        return max(self.gather(min(turns), float)) * max(size / TIMED_BYTES, 1)
 
     def _gather(self, values: np.ndarray[Any, Any]) -> list[np.ndarray[Any, Any]]:
         own = torch.tensor(values, device=self.device)

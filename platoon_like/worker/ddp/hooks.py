@@ -31,6 +31,7 @@ def install() -> None:
     rank = Rank()
     _wrap(DDP, "__init__", untraced(rank.wrap))
     _wrap(DDP, "forward", functools.partial(_forward, untraced(rank.forward)))
+    _wrap(DDP, "_sync_buffers", untraced(rank.sync_buffers))
     _wrap(Join, "__enter__", rank.join)
     for name in LOOKS:
         _wrap(Module, name, functools.partial(_look, rank))

@@ -14,11 +14,13 @@ class Wrapped:
     """What is known of a DDP module. It holds no tensor, so that the script can free them."""
 
     def __init__(self, ddp: DDP) -> None:
-        self.averaged = {  # DDP decides that once, whatever is frozen later
-            id(tensor)
+        averaged = [  # DDP decides that once, whatever is frozen later
+            tensor
             for name, tensor in ddp.module.named_parameters()
             if tensor.requires_grad and name not in ddp.parameters_to_ignore
-        }
+        ]
+        self.averaged = set(map(id, averaged))
+        self.gradient_bytes = sum(tensor.nbytes for tensor in averaged)
         self.syncs = False  # whether its latest forward pass was outside `no_sync()`
         self.awaited = False  # whether the backward pass of that has yet to begin
         self.trains_in_eval_mode = False

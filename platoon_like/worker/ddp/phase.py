@@ -33,6 +33,12 @@ class Phase:
     def begin_backward(self, ddp: DDP, wrapped: Wrapped) -> None:
         """It is a pass if `wrapped.syncs`."""
 
+    def begin_wait(self) -> None:
+        """For DDP's collectives, with nothing else to do."""
+
+    def end_wait(self) -> None:
+        """They are over."""
+
     def end_pass(self, ddp: DDP) -> "Phase":
         """Returns the phase that follows."""
         return self

@@ -29,6 +29,8 @@ from platoon_like.worker.ddp.weights import HAND_IN
 
 STEPS_WITHOUT_DDP = 10  # before the run says that there is none
 
+_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+
 
 class Rank:
     """Only this changes the rank's phase."""
@@ -80,6 +82,11 @@ class Rank:
             under_way.enter_context(ddp.no_sync())
         under_way.enter_context(self._calling())
         return under_way
+
+    def sync_buffers(self, broadcast: Callable[[DDP], None], ddp: DDP) -> None:
+        self._phase.begin_wait()
+        broadcast(ddp)
+        self._phase.end_wait()
 
     def begin_step(self, optimizer: Optimizer) -> None:
         if not self._in_call:
@@ -182,13 +189,18 @@ class Rank:
         self._in_backward = True
         with self._calling():
             self._phase.begin_backward(ddp, wrapped)
-        # DDP queues the copying of the means later than this, so only a second callback follows it.
-        queue = torch.autograd.Variable._execution_engine.queue_callback
-        queue(lambda: queue(lambda: self._end_backward(ddp, wrapped.syncs)))
+        _after_backward(lambda: self._await_the_means(ddp, wrapped.syncs))
+
+    @untraced
+    def _await_the_means(self, ddp: DDP, syncs: bool) -> None:
+        """DDP's own callback, which waits for them and copies them, comes between our two."""
+        self._phase.begin_wait()
+        _after_backward(lambda: self._end_backward(ddp, syncs))
 
     @untraced
     def _end_backward(self, ddp: DDP, syncs: bool) -> None:
         self._in_backward = False
+        self._phase.end_wait()
         if syncs:
             with self._calling():
                 self._phase = self._phase.end_pass(ddp)

@@ -1,9 +1,12 @@
 """A rank under DDP, while the run finds out whether to leave that."""
 
 import contextlib
+import functools
 import importlib.util
+import math
 import statistics
 import time
+from collections import deque
 from collections.abc import Iterator
 
 import msgspec
@@ -18,10 +21,11 @@ from platoon_like.worker.adapters.torch.miniature import weights_of
 from platoon_like.worker.ddp import switch
 from platoon_like.worker.ddp.collectives import Collectives
 from platoon_like.worker.ddp.connection import RankConnection
+from platoon_like.worker.ddp.cost import WaitTimer, avoidable_wait
 from platoon_like.worker.ddp.meter import Meter, Sample, agreement
 from platoon_like.worker.ddp.model import Wrapped
 from platoon_like.worker.ddp.phase import Phase
-from platoon_like.worker.ddp.tally import WINDOW, Tally
+from platoon_like.worker.ddp.tally import WINDOW, WINDOWS_BEFORE, Tally
 from platoon_like.worker.ddp.weights import OWN_WRITES, describe
 from platoon_like.worker.ddp.writes import Writes
 
@@ -40,6 +44,9 @@ class Note(msgspec.Struct):
     passes_a_step: int
     trained: list[int]  # how many elements each optimizer has
     samples: list[Sample]  # since the review before
+    waited: float  # seconds, in the latest window
+    step_seconds: float
+    gradient_bytes: int | None  # None if a hook of the script's sends them, at a cost of its own
 
 
 def first_obstacle(connection: RankConnection) -> str | None:
@@ -69,6 +76,9 @@ class Warmup(Phase):
         self._measure_from = 0  # passes
         self._samples: list[Sample] = []
         self._agreements: list[float] = []
+        self._waits = WaitTimer(collectives.device)
+        self._waited = deque[list[float]](maxlen=WINDOWS_BEFORE)  # by each rank
+        self._all_reduce_seconds = functools.cache(collectives.time_all_reduce)
         self._times_written = 0
         self._obstacle: str | None = None
         tally.time_ddp()
@@ -88,6 +98,15 @@ class Warmup(Phase):
                 self._add(ddp, wrapped)
             if wrapped.syncs and self._is_due and self._config.sync.measures_warmup:
                 self._meters[ddp].begin_pass()
+
+    def begin_wait(self) -> None:
+        with self._measuring():
+            if self._is_due:
+                self._waits.begin()
+
+    def end_wait(self) -> None:
+        with self._measuring():
+            self._waits.end()
 
     def end_pass(self, ddp: DDP) -> Phase:
         self._passes += 1
@@ -187,10 +206,16 @@ class Warmup(Phase):
         obstacle = self._obstacle or (OWN_WRITES if self._times_written > 1 else None)
         trained = [sum(map(torch.numel, weights_of(each))) for each in self._optimizers]
         passes_a_step = max(round(self._passes / (steps + 1)), 1)
-        return Note(obstacle, steps, tally.examples, passes_a_step, trained, samples)
+        timing = self._waits.take(), self._connection.slot.ddp_step_seconds, self._gradient_bytes()
+        return Note(obstacle, steps, tally.examples, passes_a_step, trained, samples, *timing)
+
+    def _gradient_bytes(self) -> int | None:
+        if any(ddp._comm_hooks for ddp in self._modules):
+            return None
+        return sum(wrapped.gradient_bytes for wrapped in self._modules.values())
 
     def _decide(self, notes: list[Note]) -> tuple[bool, str]:
-        """What leaving pays is only known once it has been tried."""
+        """Whether to try leaving. What that pays is only known afterwards."""
         if not self._config.sync.measures_warmup:
             left = self._config.sync.fixed_warmup - sum(note.examples for note in notes)
             return left <= 0, "" if left <= 0 else "the warm-up is not over"
@@ -199,7 +224,22 @@ class Warmup(Phase):
         del self._agreements[:-AGREEMENT_STEPS]
         enough = len(self._agreements) == AGREEMENT_STEPS
         mean = statistics.fmean(self._agreements) if enough else None
-        return warmup.decide(Evidence(len(notes), notes[0].steps, mean, None), worth=0)
+        self._waited.append([note.waited for note in notes])
+        is_safe, reason = warmup.decide(Evidence(len(notes), notes[0].steps, mean, None), worth=0)
+        if is_safe and (futile := self._cannot_pay(notes)):
+            return False, futile
+        return is_safe, reason
+
+    def _cannot_pay(self, notes: list[Note]) -> str | None:
+        worth, size = self._config.worth, notes[0].gradient_bytes
+        if size is None or not (step := max(note.step_seconds for note in notes)):
+            return None
+        cost = avoidable_wait(self._waited) / step
+        if not warmup.pays(cost, worth):  # so a slow link never has to carry the timing
+            cost += self._all_reduce_seconds(size) * notes[0].passes_a_step / step
+        if warmup.pays(cost, worth):
+            return None
+        return f"DDP's all-reduce costs at most {math.ceil(100 * cost)}% of a step here"
 
 
 def _obstacle(notes: list[Note]) -> str | None:

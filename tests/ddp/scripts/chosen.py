@@ -1,11 +1,13 @@
 """For a run that chooses its own switch. Rank 0 prints a digest of each case's final weights."""
 
+import time
 import zlib
 
 import torch
 import torch.distributed as dist
 from common import RANK, alike, flat, loss_of, network, run, train, wrapped
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -71,8 +73,37 @@ def an_unknown_gain():
     show(model)
 
 
-def a_logged_mean():
+def a_slow_rank():
+    """The other waits for it as long after a switch as before."""
+    model, optimizer = wrapped(nn.BatchNorm1d(16))
+    for _ in range(STEPS):
+        time.sleep(0.05 * RANK)
+        train(model, optimizer, 1)
+    show(model)
+
+
+def hooked():
+    """What a hook costs is only known from a trial."""
     model, optimizer = wrapped()
+    model.register_comm_hook(None, allreduce_hook)
+    return model, optimizer
+
+
+def ranks_that_are_slow_in_turn(*middle):
+    """With buffers, they wait in the forward pass."""
+    model, optimizer = wrapped(*middle)
+    for step in range(STEPS + 15):
+        time.sleep(0.03 * (step % 2 == RANK))
+        train(model, optimizer, 1)
+    assert not alike(model.parameters())
+
+
+def ranks_with_buffers_that_are_slow_in_turn():
+    ranks_that_are_slow_in_turn(nn.BatchNorm1d(16))
+
+
+def a_logged_mean():
+    model, optimizer = hooked()
     for _ in range(STEPS + 60):
         train(model, optimizer, 1)
         dist.all_reduce(torch.ones(1))
@@ -80,7 +111,7 @@ def a_logged_mean():
 
 def noise():
     """It leaves DDP, and times its steps."""
-    model, optimizer = wrapped()
+    model, optimizer = hooked()
     train(model, optimizer, STEPS + 15)
     assert not alike(model.parameters())
     train(model, optimizer, 60)
