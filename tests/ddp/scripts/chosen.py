@@ -21,6 +21,13 @@ def show(model):
         print(f"weights: {zlib.crc32(data)}")
 
 
+def hooked():
+    """The run then tries to leave, however the timing turns out."""
+    model, optimizer = wrapped()
+    model.register_comm_hook(None, allreduce_hook)
+    return model, optimizer
+
+
 def gradients_that_agree():
     model, optimizer = wrapped(nn.BatchNorm1d(16))
     x = torch.arange(32.0).view(8, 4).sin()
@@ -68,7 +75,7 @@ def weights_that_the_script_moves():
 
 
 def an_unknown_gain():
-    model = DDP(network())
+    model, _ = hooked()
     train(model, torch.optim.Adadelta(model.parameters()), STEPS)
     show(model)
 
@@ -80,13 +87,6 @@ def a_slow_rank():
         time.sleep(0.05 * RANK)
         train(model, optimizer, 1)
     show(model)
-
-
-def hooked():
-    """What a hook costs is only known from a trial."""
-    model, optimizer = wrapped()
-    model.register_comm_hook(None, allreduce_hook)
-    return model, optimizer
 
 
 def ranks_that_are_slow_in_turn(*middle):

@@ -4,11 +4,11 @@ import copy
 import io
 import os
 import time
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from common import DEVICE, RANK, alike, flat, gathered, loss_of, network, run, train, wrapped
+from delays import late_at_the_switch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -34,8 +34,7 @@ def all_work_is_in_the_center():
         optimizer.step()
 
     start = flat(model.parameters())
-    announce = "platoon_like.worker.ddp.connection.RankConnection.announce"
-    with mock.patch(announce, lambda *_: time.sleep(0.1 * (RANK == 0))):  # late at the switch
+    with late_at_the_switch():
         for _ in range(3):
             step(0.0)
     for _ in range(3):
