@@ -56,7 +56,11 @@ def test_a_steps_time_leaves_out_rare_pauses():
 
 
 def test_only_what_every_rank_waits_can_be_saved_and_a_rare_pause_does_not_count():
-    assert avoidable_wait([[80.0, 90.0], [70.0, 3.0], [2.0, 50.0]]) == 3.0 / 10
+    assert avoidable_wait([[80.0, 90.0], [70.0, 3.0], [60.0, 5.0]]) == 4.0 / 10
+
+
+def test_waits_count_although_the_ranks_are_slow_in_different_windows():
+    assert avoidable_wait([[6.0, 0.0], [0.0, 6.0]] * 2) == 2.0 / 10
 
 
 @pytest.mark.parametrize("passes", [1, 3])

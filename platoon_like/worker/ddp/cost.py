@@ -6,12 +6,15 @@ cannot slow that by more than they would take alone.
 
 import statistics
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from platoon_like.worker.ddp.tally import WINDOW
+
+MOST_WAITS = 10_000  # far more than in a window, but a script may never come to a review
 
 
 class WaitTimer:
@@ -20,7 +23,7 @@ class WaitTimer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._began: Any = None
-        self._waits: list[tuple[Any, Any]] = []
+        self._waits = deque[tuple[Any, Any]](maxlen=MOST_WAITS)
 
     def begin(self) -> None:
         """The waits of several DDP modules may overlap, and then count once."""
@@ -33,7 +36,7 @@ class WaitTimer:
 
     def take(self) -> float:
         """The seconds waited since the call before."""
-        waits, self._waits = self._waits, []
+        waits, self._waits = self._waits, deque(maxlen=MOST_WAITS)
         if self._device.type != "cuda":
             return float(sum(end - begin for begin, end in waits))
         torch.cuda.synchronize(self._device)
@@ -49,6 +52,8 @@ class WaitTimer:
 def avoidable_wait(windows: Iterable[Sequence[float]]) -> float:
     """For a step, from what each rank has waited in each window.
 
-    All ranks take the same steps, so the one that waits least sets their pace.
+    All ranks take the same steps, so the one that waits least sets their pace. Its longest window
+    is left out, since that may hold a rare pause.
     """
-    return statistics.median(map(min, windows)) / WINDOW
+    by_rank = map(sorted, zip(*windows, strict=True))
+    return min(statistics.fmean(waits[:-1] or waits) for waits in by_rank) / WINDOW

@@ -30,6 +30,7 @@ from platoon_like.worker.settings import LiveSettings
 OWN_WRITES = "the script keeps changing its weights between steps"
 WRITES_APART = 20  # passes, for two writes not to be a habit
 HAND_IN, POLL_SECONDS = "platoon-like-hand-in", 0.05  # a thread
+STEP_SECONDS = 1  # for which a step is expected to follow a backward pass
 LATE = "a rank was too far behind, so the script has seen a center without its latest steps"
 
 
@@ -71,7 +72,7 @@ class SharedWeights:
         self._written_at = -WRITES_APART  # the pass
         self._unsent = self._syncs_seen = 0
         self._lock, self._closed = threading.RLock(), threading.Event()
-        self._is_stepping, self._trained_at = False, time.monotonic()
+        self._is_stepping, self._busy_until = False, time.monotonic()
         self.joins: Joins | None = None
         self.failure: str | None = None
 
@@ -104,14 +105,14 @@ class SharedWeights:
         """With a backward pass or an optimizer's step, which need its own weights."""
         with self._changing():
             self._is_stepping |= stepping
-            self._trained_at = time.monotonic()
             if self._look:
                 self._resume()
                 self._writes.mark()
+            self._busy_until = time.monotonic() + STEP_SECONDS
 
     def end_step(self) -> None:
         with self._changing():
-            self._is_stepping, self._trained_at = False, time.monotonic()
+            self._is_stepping, self._busy_until = False, time.monotonic()
             self._unsent += 1
             self.settings.refresh()
             if self._unsent >= self.settings.tau or self.pace.is_looked_at:
@@ -162,7 +163,7 @@ class SharedWeights:
                 self.fail(describe(error))
 
     def _resume(self) -> None:
-        look, self._look, self._trained_at = self._look, None, time.monotonic()
+        look, self._look, self._busy_until = self._look, None, time.monotonic()
         if self.failure:
             return
         written = self._writes.take()
@@ -222,7 +223,7 @@ class SharedWeights:
         while not self._closed.wait(POLL_SECONDS):
             if self.pace.is_awaited:
                 with self._changing():
-                    idle = time.monotonic() - self._trained_at
+                    idle = time.monotonic() - self._busy_until
                     waits = not self._is_stepping and idle > 2 * self.pace.step_seconds
                     if waits and not self._closed.is_set():
                         self._hand_in_between_steps()

@@ -110,6 +110,15 @@ def looks_at_every_step_change_nothing_but_the_order_of_exchanges():
     has_left_ddp(model)
 
 
+def a_look_waits_for_a_rank_that_pauses_before_its_step():
+    model, optimizer = wrapped()
+    train(model, optimizer, 9)
+    loss_of(model).backward()
+    time.sleep(0.15 * RANK)
+    optimizer.step()
+    assert alike(model.state_dict().values())
+
+
 def accumulation_clipping_and_a_scaler_that_overflows_in_one_rank():
     model, optimizer = wrapped(gradient_as_bucket_view=True)
     scaler = torch.GradScaler(torch.device(DEVICE).type, init_scale=4.0)
