@@ -113,6 +113,13 @@ def test_over_the_double_a_helper_that_has_crashed_holds_up_no_timing(double_lab
     assert (host.problem, host.bytes_per_second) == (None, 0) and "SIGKILL" in gpu.problem
 
 
+def test_a_probe_gives_each_who_asks_the_same_outcomes():
+    with contextlib.closing(Probe(["host"], [Visitor("cpu")])) as probe:
+        probe.finish(0)
+        first = probe.outcomes()
+        assert first["host"].problem is None and probe.outcomes() == first
+
+
 @pytest.mark.slow
 def test_over_the_double_a_validator_on_the_cpu_does_not_decide_the_place(double_lab):
     script = """

@@ -39,6 +39,7 @@ class Probe:
         self._job = Own([*locations], [*visitors], [*nodes], dict(gpus or {}), prefix, seconds)
         self._owner = Helper(self._job, locations[-1], leads_a_session=True)
         self._process, self._deadline = Process.of(self._owner.pid), 0.0
+        self._found: dict[str, Outcome] = {}
 
     def finish(self, model_bytes: int, most: int = TIMED_BYTES) -> None:
         """Time the places that pass, as for such a model unless it is 0. Later calls do nothing."""
@@ -52,7 +53,7 @@ class Probe:
 
     def outcomes(self) -> dict[str, Outcome]:
         """By location. It waits until the probe is done, so `finish` it first."""
-        job, found = self._job, dict[str, Outcome]()
+        job, found = self._job, self._found
         while isinstance(answer := self._owner.answer(Outcome, self._deadline), Outcome):
             found[answer.location] = answer
         failed = [answer] * len(job.visitors)
