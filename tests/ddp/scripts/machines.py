@@ -36,6 +36,7 @@ def all_work_is_in_the_center_after_the_others_have_ended():
     assert abs(flat(model.state_dict().values()) - expected) < 1e-3
     steps(0.0)
     assert abs(flat(model.parameters()) - expected) < 1e-3  # the rank has had the correction too
+    dist.barrier()  # or a rank that is ahead moves the center before that step
     steps(1.0 * RANK, *rest)
     expected -= (dist.get_world_size() - 1) / 2
     at_the_end.append(lambda: abs(flat(model.state_dict().values()) - expected))
