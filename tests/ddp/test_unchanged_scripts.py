@@ -71,7 +71,7 @@ def test_a_run_that_stays_has_torchruns_weights_and_says_why(commands, lab):
     assert "equal weights and optimizers: (True, True)" in run.out
     assert "the script's own collectives make the ranks wait" in run.err
     assert [reason for reason in STAYING.values() if reason not in log_of(lab)] == []
-    ending = r"DDP's all-reduce costs \d+% of a step here, so the run stayed with DDP, apart from"
+    ending = r"DDP saved \d+% of a typical step, so the run stayed with DDP, apart from"
     assert re.search(ending, run.err.splitlines()[-1])
     assert lab.summary["sync"]["switched_at"] is None
     assert all(lab.summary["step_seconds"].values())

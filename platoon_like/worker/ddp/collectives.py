@@ -71,7 +71,7 @@ class Collectives:
         return serialize.unpack(own, "cpu")
 
     def time_all_reduce(self, size: int) -> float:
-        """The seconds that `size` bytes take. A part stands in for many, which errs upwards."""
+        """The seconds that `size` bytes take. A large size is scaled up from a smaller one."""
         elements, turns = min(size, TIMED_BYTES) // 4 + 1, []
         data = torch.zeros(elements, dtype=torch.float32, device=self.device)
         for _ in range(TIMED_TURNS):

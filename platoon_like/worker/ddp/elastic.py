@@ -147,7 +147,7 @@ class Elastic(Phase):
         alike = all(note.steps == notes[0].steps for note in notes)
         if not (config.sync.measures_warmup and before and alike):
             return None
-        cost = max(1 - max(note.switched_seconds for note in notes) / before, 0)
-        if warmup.pays(cost, config.worth):
+        saved = max(1 - max(note.switched_seconds for note in notes) / before, 0)
+        if warmup.pays(saved, config.worth):
             return None
-        return f"DDP's all-reduce costs {cost:.0%} of a step here"
+        return f"a trial without DDP saved {saved:.0%} of a typical step"

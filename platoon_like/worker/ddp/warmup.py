@@ -205,9 +205,17 @@ class Warmup(Phase):
         steps = tally.steps - self._first_step
         obstacle = self._obstacle or (OWN_WRITES if self._times_written > 1 else None)
         trained = [sum(map(torch.numel, weights_of(each))) for each in self._optimizers]
-        passes_a_step = max(round(self._passes / (steps + 1)), 1)
-        timing = self._waits.take(), self._connection.slot.ddp_step_seconds, self._gradient_bytes()
-        return Note(obstacle, steps, tally.examples, passes_a_step, trained, samples, *timing)
+        return Note(
+            obstacle=obstacle,
+            steps=steps,
+            examples=tally.examples,
+            passes_a_step=max(round(self._passes / (steps + 1)), 1),
+            trained=trained,
+            samples=samples,
+            waited=self._waits.take(),
+            step_seconds=self._connection.slot.ddp_step_seconds,
+            gradient_bytes=self._gradient_bytes(),
+        )
 
     def _gradient_bytes(self) -> int | None:
         if any(ddp._comm_hooks for ddp in self._modules):

@@ -30,7 +30,7 @@ from platoon_like.worker.settings import LiveSettings
 OWN_WRITES = "the script keeps changing its weights between steps"
 WRITES_APART = 20  # passes, for two writes not to be a habit
 HAND_IN, POLL_SECONDS = "platoon-like-hand-in", 0.05  # a thread
-STEP_SECONDS = 1  # for which a step is expected to follow a backward pass
+GRACE_SECONDS = 1  # after a backward pass, until a rank is taken to have no step to come
 LATE = "a rank was too far behind, so the script has seen a center without its latest steps"
 
 
@@ -77,14 +77,17 @@ class SharedWeights:
         self.failure: str | None = None
 
     def connect(self, store: dist.Store | None) -> None:
-        """Once each machine has filled its center. A `store` leads to the other machines."""
+        """Pull the center, once each machine has filled its own. A `store` leads to the others.
+
+        No rank may train until all have, or one would count the others' work twice.
+        """
         self._replica.transfer(Op.PULL)
         if store and self._connection.rank == 0 and isinstance(self.pace, ClusterPace):
             layout = self._replica.layout
             self.joins = Joins(self._connection, self.pace, self._center, layout, store)
 
     def start(self) -> None:
-        """Once all have connected. A rank that pulled later would count others' work twice."""
+        """Once all have connected."""
         with self._changing():
             self.settings.follow(self.model.optimizers)
         threading.Thread(target=self._serve, name=HAND_IN, daemon=True).start()
@@ -108,7 +111,7 @@ class SharedWeights:
             if self._look:
                 self._resume()
                 self._writes.mark()
-            self._busy_until = time.monotonic() + STEP_SECONDS
+            self._busy_until = time.monotonic() + GRACE_SECONDS
 
     def end_step(self) -> None:
         with self._changing():
