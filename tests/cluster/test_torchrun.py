@@ -263,7 +263,8 @@ def test_a_signal_to_torchrun_saves_and_a_resume_needs_the_same_machines(lab, jo
     lab.training(2)
     for agent in job.agents:
         agent.terminate()
-    job.ends(1)
+    for agent in job.agents:  # torchrun's own process sometimes aborts as it exits
+        assert agent.wait(TIMEOUT) in (1, -signal.SIGABRT), agent.err
     assert lab.summary["state"] == "interrupted" and lab.events("checkpoint")
     lab.launch(COUNTING, "--resume").refuses(2, "was on 2 machines of 1 + 1 workers")
 

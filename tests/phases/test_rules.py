@@ -122,7 +122,7 @@ def in_turn(lab, script, workers, runs):
                 work(worker, name)
     """
     path = lab.script(script, loop)
-    for process in [lab.python(path, *runs) for _ in range(workers)] + controllers:
+    for process in controllers + [lab.python(path, *runs) for _ in range(workers)]:
         process.ends()
 
 
