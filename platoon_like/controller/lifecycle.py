@@ -211,11 +211,14 @@ class Lifecycle(Coordinator):
             elif member.reply and (too_late or self.aborted):
                 member.reply.refuse(Error("the run has ended"))
                 member.reply = None
-            elif member.status is Status.IDLE and member.reply and member.process.alive():
+            elif member.status is Status.IDLE and member.process.alive() and not self.aborted:
                 chosen = not self._has_chosen and not member.is_validator
-                self._has_chosen |= chosen
-                member.answer(chosen)
-                self._roster.move(member, Status.RELEASED)
+                if member.reply:
+                    self._has_chosen |= chosen
+                    member.answer(chosen)
+                    self._roster.move(member, Status.RELEASED)
+                elif chosen:
+                    return  # it has just validated, and has yet to ask again
 
     def _save_center(self) -> None:
         if self._center.filled and self._saves_center:

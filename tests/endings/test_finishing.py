@@ -208,3 +208,23 @@ def test_a_run_that_starts_again_does_not_keep_the_earlier_best(sim):
     assert sim.until(sim.run.best.exists)
     sim.crash()
     assert sim.start().summary.best is None and (sim.run.path / "best-1.safetensors").exists()
+
+
+@pytest.mark.parametrize(("dies", "expected"), [(False, [0]), (True, [1])])
+def test_the_lead_is_chosen_even_if_the_run_ends_before_it_asks_again(sim, dies, expected):
+    def scoring(worker, script):
+        validate = None if worker.rank else lambda _: {"loss": 0}
+        worker.attach({"w": np.zeros(1)}, validate=validate)
+        worker.step()
+        if worker.finish():
+            chosen.append(worker.rank)
+
+    sim.script, chosen = scoring, []
+    lead, other = sim.start().scripts
+    sim.bring(lead, "Validated")
+    sim.until(lambda: not other.alive(), seconds=2, scripts=[other])
+    assert sim.lifecycle.ended
+    if dies:
+        sim.kill(lead)
+    sim.end()
+    assert chosen == expected
