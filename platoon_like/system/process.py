@@ -99,6 +99,15 @@ def die_with_parent(number: signal.Signals) -> None:
     _prctl(PR_SET_PDEATHSIG, number)
 
 
+def is_a_thread_running(name: str) -> bool:
+    """Whether this process has one of that name that is on a CPU, or waits for one."""
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if f"({name}) R ".encode() in (thread / "stat").read_bytes():
+                return True
+    return False
+
+
 def describe_exit(returncode: int) -> str:
     """`subprocess`'s return code in words."""
     if returncode >= 0:

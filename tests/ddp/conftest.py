@@ -16,9 +16,7 @@ class Commands:
         lab.env |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
     def theirs(self, script, *cases):
-        return self.lab.python(
-            "-m", "torch.distributed.run", *self._flags, SCRIPTS / script, *cases
-        )
+        return self.lab.plain_torchrun(*self._flags, SCRIPTS / script, *cases)
 
     def ours(self, script, *cases, flags=()):
         own = ["--run-dir", self.lab.dir, *flags]

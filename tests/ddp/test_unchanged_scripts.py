@@ -8,7 +8,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from lab import until
+from lab import PLAIN_RANKS, until
 
 from platoon_like import Error
 from platoon_like.cli.report.findings import findings
@@ -155,10 +155,20 @@ def test_an_end_has_torchruns_status_and_leaves_nothing(commands, lab, end, stat
     assert lab.summary["reason"] == reason or end == "fail"  # the other rank may be noticed first
 
 
+@pytest.mark.parametrize("group", ["destroy", "keep"])
+def test_a_rank_exits_although_gloo_is_late_to_free_its_last_collective(commands, group):
+    """Without a wait, the first would hang and the second would abort."""
+    commands.ours("late_threads.py", group, flags=AT_ONCE).ends()
+
+
+def test_the_ranks_that_we_are_compared_with_exit_then_too(commands):
+    commands.theirs("late_threads.py", "keep").ends()
+
+
 def test_a_script_with_no_ddp_runs_as_under_torchrun(commands, lab):
     (lab.folder / "site").mkdir()
     (lab.folder / "site/sitecustomize.py").write_text("own = True")
-    lab.env["PYTHONPATH"] = str(lab.folder / "site")
+    lab.env["PYTHONPATH"] = f"{lab.folder / 'site'}:{PLAIN_RANKS}"  # so that both commands have it
     script = lab.folder / "plain.py"
     script.write_text(
         "import sys, sitecustomize\n"

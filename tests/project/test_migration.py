@@ -27,8 +27,10 @@ def test_it_gives_ddps_weights_under_allreduce_and_as_good_a_model_under_auto(la
         ours = f"from torch.utils.data import DistributedSampler\n{ours}"
     (lab.folder / "ddp.py").write_text(side("+"))
     (lab.folder / "ours.py").write_text(ours)
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    ddp = lab.python(*torchrun, "--nproc-per-node=2", "ddp.py", GLOO_SOCKET_IFNAME="lo")
+    lab.env["GLOO_SOCKET_IFNAME"] = "lo"
+    ddp = lab.plain_torchrun(
+        "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "ddp.py"
+    )
     theirs = result(lab, ddp)
     rule = "allreduce" if exactly else "auto"
     accuracy, weights = result(lab, lab.cli("run", "ours.py", "-n2", "--rule", rule))

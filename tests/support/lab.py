@@ -14,6 +14,7 @@ from pathlib import Path
 from platoon_like import Client
 
 ROOT = Path(__file__).parents[2]
+PLAIN_RANKS = Path(__file__).with_name("plain_ranks")
 TIMEOUT = 120
 
 PRELUDE = '''
@@ -121,6 +122,11 @@ class Lab:
 
     def cli(self, *arguments):
         return self.python("-m", "platoon_like", *arguments)
+
+    def plain_torchrun(self, *arguments):
+        """PyTorch's own."""
+        path = os.pathsep.join(filter(None, [self.env.get("PYTHONPATH"), str(PLAIN_RANKS)]))
+        return self.python("-m", "torch.distributed.run", *arguments, PYTHONPATH=path)
 
     def launch(self, body, *flags, n=2, **settings):
         """Settings are written like `stop__epochs=3`."""

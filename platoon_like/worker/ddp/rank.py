@@ -19,6 +19,7 @@ from platoon_like.config import resolve
 from platoon_like.config.machines import difference
 from platoon_like.errors import Error
 from platoon_like.worker.adapters.torch.optimizer import untraced
+from platoon_like.worker.ddp import gloo
 from platoon_like.worker.ddp.collectives import Collectives
 from platoon_like.worker.ddp.connection import RankConnection
 from platoon_like.worker.ddp.model import Wrapped
@@ -126,6 +127,7 @@ class Rank:
             self._phase.close()
         if self._tally:
             self._tally.connection.close()
+        gloo.await_idle_threads()  # ours may be the last references to DDP and its group
         self.disown()
 
     def disown(self) -> None:

@@ -260,4 +260,3 @@ for name in sys.argv[1:]:
     results[name] = {"losses": losses, "apart": any(own != sums for own, _ in each)}
 if dist.get_rank() == 0:
     Path("results.json").write_text(json.dumps(results))
-dist.barrier()  # gloo may abort a process that exits right after a collective on tensors

@@ -1,0 +1,20 @@
+"""Gloo's threads free a collective's tensors after the script has gone on, and take the GIL for it.
+
+One that is still at it when Python exits aborts the process. If DDP's reducer is freed before, it
+may wait for that thread for ever, since it keeps the GIL. PyTorch has no call that waits for them.
+"""
+
+import time
+
+from platoon_like.system.process import is_a_thread_running
+
+THREAD_NAME = "pt_gloo_runloop"
+POLL_SECONDS, PATIENCE_SECONDS = 0.01, 5
+
+
+def await_idle_threads() -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)  # first, since one that waits for the GIL is not running
+        if not is_a_thread_running(THREAD_NAME):
+            return
