@@ -37,8 +37,9 @@ sys.excepthook = note_assertion
 
 def mark(name, value=None):
     """Leave a value for the test or for another worker."""
-    Path(f"{name}.part").write_text(json.dumps(value, default=lambda a: a.tolist()))
-    Path(f"{name}.part").rename(f"{name}.json")
+    part = Path(f"{os.urandom(8).hex()}.part")  # another process may leave the same mark
+    part.write_text(json.dumps(value, default=lambda a: a.tolist()))
+    part.rename(f"{name}.json")
 
 def marked(name):
     return Path(f"{name}.json").exists()
@@ -145,7 +146,8 @@ class Lab:
         return self.python(script, *arguments, PLATOON_LIKE_RUN=str(self.dir), **env)
 
     def mark(self, name):
-        (self.folder / f"{name}.json").write_text("null")
+        (part := self.folder / f"{name}.part").write_text("null")
+        part.rename(self.folder / f"{name}.json")  # or a script may read it empty
 
     def value(self, name):
         path = self.folder / f"{name}.json"
