@@ -155,14 +155,26 @@ def test_an_end_has_torchruns_status_and_leaves_nothing(commands, lab, end, stat
     assert lab.summary["reason"] == reason or end == "fail"  # the other rank may be noticed first
 
 
-@pytest.mark.parametrize("group", ["destroy", "keep"])
-def test_a_rank_exits_although_gloo_is_late_to_free_its_last_collective(commands, group):
-    """Without a wait, the first would hang and the second would abort."""
-    commands.ours("late_threads.py", group, flags=AT_ONCE).ends()
+@pytest.mark.parametrize(
+    ("ending", "flags"),
+    [
+        ("late_threads destroy", AT_ONCE),
+        ("late_threads", AT_ONCE),
+        ("a_collective_under_way destroy", AT_ONCE),
+        ("a_fork_after_the_group_is_gone", []),
+    ],
+)
+def test_a_rank_neither_hangs_nor_crashes_over_gloos_threads(commands, ending, flags):
+    commands.ours("endings.py", *ending.split(), flags=flags).ends()
 
 
-def test_the_ranks_that_we_are_compared_with_exit_then_too(commands):
-    commands.theirs("late_threads.py", "keep").ends()
+def test_nor_do_the_ranks_that_we_are_compared_with(commands):
+    commands.theirs("endings.py", "late_threads").ends()
+
+
+def test_an_exit_handler_sees_the_center_however_early_it_was_registered(commands):
+    run = commands.ours("endings.py", "an_early_exit_handler", flags=AT_ONCE).ends()
+    assert run.out.count("True") == 2 and "leaving DDP" in run.err
 
 
 def test_a_script_with_no_ddp_runs_as_under_torchrun(commands, lab):

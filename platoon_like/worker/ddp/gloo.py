@@ -1,7 +1,7 @@
 """Gloo's threads free a collective's tensors after the script has gone on, and take the GIL for it.
 
-One that is still at it when Python exits aborts the process. If DDP's reducer is freed before, it
-may wait for that thread for ever, since it keeps the GIL. PyTorch has no call that waits for them.
+A thread that is still doing so when Python exits aborts the process. PyTorch has no call that waits
+for them, so they are found by name.
 """
 
 import time
@@ -13,6 +13,7 @@ POLL_SECONDS, PATIENCE_SECONDS = 0.01, 5
 
 
 def await_idle_threads() -> None:
+    """One that waits for another rank counts as idle. A busy one is given up on in the end."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)  # first, since one that waits for the GIL is not running

@@ -4,7 +4,7 @@ PyTorch's classes are wrapped, and the script's objects are left alone: a hook o
 go with it into every copy and every pickle.
 """
 
-import atexit
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -27,7 +27,7 @@ Method = Callable[..., Any]
 LOOKS = ("state_dict", "load_state_dict", "__getstate__", "_apply")  # copies, and `to()`
 
 
-def install() -> None:
+def install(at_exit: contextlib.ExitStack) -> None:
     rank = Rank()
     _wrap(DDP, "__init__", untraced(rank.wrap))
     _wrap(DDP, "forward", functools.partial(_forward, untraced(rank.forward)))
@@ -39,7 +39,7 @@ def install() -> None:
     register_optimizer_step_pre_hook(untraced(lambda optimizer, *_: rank.begin_step(optimizer)))
     register_optimizer_step_post_hook(untraced(lambda optimizer, *_: rank.end_step(optimizer)))
     os.register_at_fork(after_in_child=rank.disown)
-    atexit.register(rank.close)
+    at_exit.callback(rank.close)
 
 
 def _wrap(owner: type, name: str, around: Method) -> None:

@@ -39,6 +39,7 @@ class Rank:
     def __init__(self) -> None:
         self._phase = Phase()
         self._wrapped = weakref.WeakKeyDictionary[DDP, Wrapped]()
+        self._inherited: list[Phase] = []  # through forks
         self._tally: Tally | None = None
         self._steps_without_ddp = 0
         self._thread = threading.get_ident()  # which trains
@@ -127,11 +128,19 @@ class Rank:
             self._phase.close()
         if self._tally:
             self._tally.connection.close()
-        gloo.await_idle_threads()  # ours may be the last references to DDP and its group
-        self.disown()
+        gloo.await_idle_threads()
+        # The phase may hold the last reference to DDP. If DDP's reducer then freed the group, it
+        # would keep the GIL while it waits for a collective under way, which needs the GIL to end.
+        groups = [ddp.process_group for ddp in self._wrapped]
+        self._stop_following()
+        groups.clear()
 
     def disown(self) -> None:
-        """As a forked child must."""
+        """As a forked child must. To free the group there, without its threads, would crash."""
+        self._inherited.append(self._phase)
+        self._stop_following()
+
+    def _stop_following(self) -> None:
         self._phase, self._tally = Phase(), None
         self._wrapped.clear()
         self._steps_without_ddp = STEPS_WITHOUT_DDP

@@ -72,6 +72,7 @@ class SharedWeights:
         self._written_at = -WRITES_APART  # the pass
         self._unsent = self._syncs_seen = 0
         self._lock, self._closed = threading.RLock(), threading.Event()
+        self._thread: threading.Thread | None = None
         self._is_stepping, self._busy_until = False, time.monotonic()
         self.joins: Joins | None = None
         self.failure: str | None = None
@@ -90,7 +91,8 @@ class SharedWeights:
         """Once all have connected."""
         with self._changing():
             self.settings.follow(self.model.optimizers)
-        threading.Thread(target=self._serve, name=HAND_IN, daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name=HAND_IN, daemon=True)
+        self._thread.start()
         if self.joins:
             self.joins.start()
 
@@ -156,6 +158,8 @@ class SharedWeights:
                 self.joins.close(passes)
             self.settings.end_gain()
             self._replica.close()
+        if self._thread:
+            self._thread.join()  # or it might be the one to free DDP
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:

@@ -4,6 +4,8 @@ So the script is started exactly as torchrun would start it. It may also set var
 imports PyTorch, since nothing of ours is imported until it makes an optimizer or a DDP module.
 """
 
+import atexit
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
@@ -11,6 +13,9 @@ import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+_at_exit = contextlib.ExitStack()
+atexit.register(_at_exit.close)  # now, so that it follows the script's handlers, which may save
 
 
 class AfterTorch:
@@ -43,7 +48,7 @@ def _install_at_first_use(classes: list[Any]) -> None:
             if not waiting:  # another library has wrapped this in turn
                 return constructors[owner](*args, **kwargs)  # type: ignore[no-any-return]
             waiting.clear()
-            importlib.import_module("platoon_like.worker.ddp.hooks").install()
+            importlib.import_module("platoon_like.worker.ddp.hooks").install(_at_exit)
             return owner.__init__(*args, **kwargs)  # type: ignore[no-any-return]
 
         return construct
