@@ -65,10 +65,15 @@ def until(condition):
     return value
 
 
+def records(path):
+    """Of a JSON Lines file, without one that is still being written."""
+    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
+
+
 def notes(lab, name):
     """The lines that scripts have added to NAME.jsonl."""
     path = lab.folder / f"{name}.jsonl"
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return records(path) if path.exists() else []
 
 
 class Process(subprocess.Popen):
@@ -170,8 +175,7 @@ class Lab:
         return json.loads((self.dir / "summary.json").read_text())
 
     def events(self, kind):
-        events = map(json.loads, (self.dir / "events.jsonl").read_text().splitlines())
-        return [event for event in events if event["event"] == kind]
+        return [event for event in records(self.dir / "events.jsonl") if event["event"] == kind]
 
     def processes(self):
         """Every live process that descends from this lab's commands."""
