@@ -116,7 +116,7 @@ class Loop:
         """Without the part that makes up for a center, which post-local SGD does not have."""
         workers, group = self._trial.workers, self._optimizers[0].param_groups[0]
         share = scaling.own_share(group, step - self._trial.local_from, step)
-        return recipe.gain(workers, share) / recipe.gain(workers, 0)
+        return recipe.rate_factor(workers, share) / recipe.rate_factor(workers, 0)
 
     def _under_ddp(self) -> DistributedDataParallel:
         trial = self._trial

@@ -5,7 +5,7 @@ import math
 ALPHA = 0.5
 
 
-def gain(workers: int, own_share: float, elsewhere: int = 0) -> float:
+def rate_factor(workers: int, own_share: float, elsewhere: int = 0) -> float:
     """What the learning rate is multiplied by once the workers no longer average gradients.
 
     A worker's own gradient is √p times as noisy as the mean was, and Adam divides by that noise.

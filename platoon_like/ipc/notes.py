@@ -13,7 +13,7 @@ from platoon_like.errors import Error
 NOTE_BYTES = 12288
 
 
-class Note(msgspec.Struct, array_like=True):
+class LockstepNote(msgspec.Struct, array_like=True):
     weight: int  # in the mean
     examples: int  # that the run has yet to count
     batch: int  # the examples of the step under way, as far as they are known
@@ -32,7 +32,7 @@ class Note(msgspec.Struct, array_like=True):
         return bool(self.weight) and not self.skips
 
 
-_DECODER = msgspec.msgpack.Decoder(Note)
+_DECODER = msgspec.msgpack.Decoder(LockstepNote)
 
 
 class SharedNote(ctypes.Structure):
@@ -40,13 +40,13 @@ class SharedNote(ctypes.Structure):
 
     _fields_ = (("_size", ctypes.c_int64), ("_data", ctypes.c_uint8 * NOTE_BYTES))
 
-    def write(self, note: Note) -> None:
+    def write(self, note: LockstepNote) -> None:
         if len(data := msgspec.msgpack.encode(note)) > NOTE_BYTES:
             raise Error("allreduce takes at most 600 parameter groups and 16,000 tensors")
         ctypes.memmove(self._data, data, len(data))
         self._size = len(data)
 
-    def read(self) -> Note:
+    def read(self) -> LockstepNote:
         return _DECODER.decode(ctypes.string_at(self._data, self._size))
 
 
@@ -54,21 +54,21 @@ def as_bytes(bits: int) -> bytes:
     return bits.to_bytes(-(-bits.bit_length() // 8))
 
 
-def unused_by_all(notes: Iterable[Note]) -> int:
+def unused_by_all(notes: Iterable[LockstepNote]) -> int:
     bits = [int.from_bytes(note.unused) for note in notes if note.gives]
     return functools.reduce(operator.and_, bits) if bits else 0
 
 
-def pooled_evidence(notes: Iterable[Note]) -> Evidence | None:
+def pooled_evidence(notes: Iterable[LockstepNote]) -> Evidence | None:
     return pooled(each) if (each := [note.evidence for note in notes if note.evidence]) else None
 
 
-def summed_squares(notes: Sequence[Note]) -> list[float]:
+def summed_squares(notes: Sequence[LockstepNote]) -> list[float]:
     """Empty unless all have measured."""
     return [sum(each) for each in zip(*(note.squares for note in notes), strict=False)]
 
 
-def combine(notes: Sequence[Note]) -> Note:
+def combine(notes: Sequence[LockstepNote]) -> LockstepNote:
     """One that has the effect of them all."""
     return msgspec.structs.replace(
         notes[0],

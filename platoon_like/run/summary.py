@@ -66,7 +66,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
         return self.step_seconds is not msgspec.UNSET
 
     @property
-    def gain(self) -> str | None:
+    def speed_up(self) -> str | None:
         """What leaving DDP has done for the time of a step, once both sides are timed."""
         if not isinstance(times := self.step_seconds, StepSeconds):
             return None

@@ -193,7 +193,7 @@ class Participant:
     def _end_phase(self) -> None:
         """From here the script's optimizers are its own again."""
         self._phase.close()
-        self.settings.end_gain()
+        self.settings.end_rate_factor()
 
     def _leave(self, error: BaseException | None, exiting: bool) -> None:
         connection, replica = self.connection, self.replica

@@ -54,10 +54,10 @@ class LiveSettings:
             self.eta = eta
             self._pass_on_eta()
 
-    def end_gain(self) -> None:
+    def end_rate_factor(self) -> None:
         self._corrects_rate = False
         if self._optimizers:
-            self._optimizers.set_gain(None)
+            self._optimizers.set_rate_factor(None)
 
     def close(self) -> None:
         self._optimizers = None
@@ -103,8 +103,10 @@ class LiveSettings:
         if self._corrects_rate and self._optimizers:
             machines = self._connection.machines
             workers = machines.own if self._dictated else self._training
-            gain = functools.partial(recipe.gain, workers, elsewhere=machines.size - machines.own)
-            self._optimizers.set_gain(gain if workers and not now.warming_up else None)
+            gain = functools.partial(
+                recipe.rate_factor, workers, elsewhere=machines.size - machines.own
+            )
+            self._optimizers.set_rate_factor(gain if workers and not now.warming_up else None)
 
     def _pass_on_eta(self) -> None:
         if self._optimizers:

@@ -29,13 +29,13 @@ from platoon_like.controller.cluster.plan import WHOLE_EVERY, Action, Plan
 from platoon_like.controller.lifecycle import Ending
 from platoon_like.controller.period import AutoTau
 from platoon_like.ipc.address import Address
-from platoon_like.ipc.notes import Note
+from platoon_like.ipc.notes import LockstepNote
 from platoon_like.launcher import torchrun
 from platoon_like.run import directory
 from platoon_like.system import shared_memory
 from platoon_like.worker.data.orders import MachineShare, Shuffled
 
-NOTE = Note(weight=1, examples=1, batch=1, round_at=9, rates=[], eta=None)
+NOTE = LockstepNote(weight=1, examples=1, batch=1, round_at=9, rates=[], eta=None)
 
 
 def said(*messages, steps=0, syncs=0, note=None, one_bit=False):

@@ -37,8 +37,8 @@ def panel(summary: Summary, pace: Pace, columns: int, rows: int, encoding: str) 
     if summary.progress is not None:
         facts.add_row("progress", _progress(summary.progress, pace))
     facts.add_row("sync", f"{summary.sync.rule} {summary.sync}")
-    if summary.gain:
-        facts.add_row("gain", summary.gain)
+    if summary.speed_up:
+        facts.add_row("gain", summary.speed_up)
     for name, score in _scores(summary):
         facts.add_row(name, score, style="green" if name == "best" else None)
     room = rows - facts.row_count - 1

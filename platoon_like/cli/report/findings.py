@@ -19,7 +19,7 @@ def findings(run: History) -> list[str]:
     workers = run.summary.workers
     return [
         *_ending(run),
-        *filter(None, [run.summary.gain]),
+        *filter(None, [run.summary.speed_up]),
         *_losses(run),
         *_overheads(workers),
         *_slow_workers(workers),

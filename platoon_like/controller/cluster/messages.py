@@ -8,7 +8,7 @@ from platoon_like.center.layout import Layout
 from platoon_like.config.schema import Sync
 from platoon_like.controller.lifecycle import Ending
 from platoon_like.ipc.messages import Fingerprint
-from platoon_like.ipc.notes import Note
+from platoon_like.ipc.notes import LockstepNote
 from platoon_like.ipc.scores import Score
 from platoon_like.run.checkpoint import Place, ValidationState
 
@@ -74,7 +74,7 @@ class Contribution(msgspec.Struct, frozen=True, array_like=True):
     examples: int
     steps: int
     syncs: int
-    note: Note | None  # its workers have summed their gradients, and wait
+    note: LockstepNote | None  # its workers have summed their gradients, and wait
     wants_one_bit: bool = False
 
 

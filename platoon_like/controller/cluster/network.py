@@ -19,7 +19,7 @@ from platoon_like.controller.lifecycle import Ending
 from platoon_like.errors import UsageError
 from platoon_like.hardware import location
 from platoon_like.ipc.messages import Problem
-from platoon_like.ipc.notes import Note, combine
+from platoon_like.ipc.notes import LockstepNote, combine
 
 TALK_SECONDS = 0.1  # at most, between two talks
 POLL_SECONDS = 0.002
@@ -95,7 +95,9 @@ class Network(Part):
             self.inbox.put(news)
         return action is not Action.PART
 
-    def _act(self, action: Action, talk: list[Contribution], notes: list[Note], news: News) -> None:
+    def _act(
+        self, action: Action, talk: list[Contribution], notes: list[LockstepNote], news: News
+    ) -> None:
         plan, index, everyone = self._plan, self._machines.index, list(range(len(talk)))
         match action:
             case Action.START:
@@ -132,14 +134,16 @@ class Network(Part):
         self._centers = Centers(center.layout, self._link, center.run, device)
         self._centers.start()
 
-    def _notes(self) -> list[Note]:
+    def _notes(self) -> list[LockstepNote]:
         """Those of this machine's workers, if they wait for the others' gradients."""
         block = self._block
         if block.summing.current != self._summing_at % 2**32:
             return []
         return [block.slots[rank].note.read() for rank in block.group[: block.group_size]]
 
-    def _answer(self, notes: Sequence[Note | None], own: Note, examples: int) -> None:
+    def _answer(
+        self, notes: Sequence[LockstepNote | None], own: LockstepNote, examples: int
+    ) -> None:
         """Let the workers go on, with one note for the other machines and the first one's rates."""
         index, first = self._machines.index, next(filter(None, notes), own)
         others = [note for machine, note in enumerate(notes) if note and machine != index]

@@ -46,7 +46,7 @@ class DDPReporter(Reporter):
     def timed(self, one_bit: bool) -> None:
         if one_bit and self._config.cluster.bits == "auto":
             self.say(ONE_BIT)
-        if gain := self._summary().gain:
+        if gain := self._summary().speed_up:
             self.say(gain)
 
     def returned(self, since: int | None, step: int, why: str) -> None:
@@ -78,4 +78,4 @@ class DDPReporter(Reporter):
         if why:
             return f"{why}, so the run {verb} with DDP{self._apart_from}"
         left = f"the run left DDP at step {summary.sync.switched_at:,}"
-        return summary.gain or f"{left}, with too few steps on one side to time them"
+        return summary.speed_up or f"{left}, with too few steps on one side to time them"

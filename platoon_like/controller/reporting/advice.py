@@ -43,7 +43,7 @@ def opening(config: Config, machines: Machines, script: FirstStep) -> Iterator[s
         strength = next(k for k in ("alpha", "beta", "rho") if getattr(sync, k) is not None)
         rate = "the script's learning rate as it is"
         if optimizer:
-            gain = recipe.gain(machines.own, optimizer.normalised, workers - machines.own)
+            gain = recipe.rate_factor(machines.own, optimizer.normalised, workers - machines.own)
             rate = f"{optimizer.name}'s learning rate raised by up to {gain:.2f} times"
         yield (
             f"auto: {start}, then easgd with {strength}={getattr(sync, strength)}, "

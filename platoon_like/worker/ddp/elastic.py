@@ -133,7 +133,7 @@ class Elastic(Phase):
         self._returning, self._review_at = failure or self._does_not_pay(notes), NEVER
         if self._returning:
             self._review_at = self._pace.passes + RETURN_STEPS * self._passes_a_step
-            self._weights.settings.end_gain()
+            self._weights.settings.end_rate_factor()
             self._tally.keep_times()
         else:
             joins = self._weights.joins

@@ -156,7 +156,7 @@ class SharedWeights:
             self.pace.leave()
             if self.joins:
                 self.joins.close(passes)
-            self.settings.end_gain()
+            self.settings.end_rate_factor()
             self._replica.close()
         if self._thread:
             self._thread.join()  # or it might be the one to free DDP

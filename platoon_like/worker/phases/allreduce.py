@@ -15,7 +15,7 @@ from platoon_like.center.locks import Locks
 from platoon_like.center.native import Op
 from platoon_like.errors import Error
 from platoon_like.ipc.block import Slot
-from platoon_like.ipc.notes import Note, as_bytes, unused_by_all
+from platoon_like.ipc.notes import LockstepNote, as_bytes, unused_by_all
 from platoon_like.run.timeline import Kind
 from platoon_like.worker.adapters.model import Gradients
 from platoon_like.worker.connection import Connection
@@ -44,7 +44,7 @@ class Allreduce:
         # A sum's rounding depends on its order.
         self._ahead = sorted(ranks).index(rank) if self._connection.config.run.deterministic else 0
 
-    def average(self, gradients: Gradients | None, note: Note) -> list[Note] | None:
+    def average(self, gradients: Gradients | None, note: LockstepNote) -> list[LockstepNote] | None:
         """Returns the group's notes or, if the passes are cancelled, None. The gradients are then
         as they were.
         """
@@ -81,11 +81,11 @@ class Allreduce:
         self._slot.syncs += 1
         return notes
 
-    def _await_other_machines(self, summing: int) -> Note:
+    def _await_other_machines(self, summing: int) -> LockstepNote:
         block = self._connection.block
         block.summing.advance(summing)
         self._wait(lambda: block.summing.wait_for(summing + 2) or None)
-        note: Note = block.others_note.read()
+        note: LockstepNote = block.others_note.read()
         return note
 
     def _await(self, passes: int) -> bool:

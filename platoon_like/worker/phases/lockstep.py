@@ -11,7 +11,7 @@ from platoon_like.config.schema import NEVER
 from platoon_like.errors import Error, UsageError
 from platoon_like.ipc.block import Span
 from platoon_like.ipc.messages import Proceed
-from platoon_like.ipc.notes import Note
+from platoon_like.ipc.notes import LockstepNote
 from platoon_like.worker.adapters.model import Gradients
 from platoon_like.worker.data.cursor import Shares
 from platoon_like.worker.phases.allreduce import Allreduce, divergence
@@ -38,8 +38,8 @@ class Lockstep(Rounds):
         self._meter = Meter(self._connection, self._epochs.steps, self._replica.model)
         self._last_batch: int | None = None
         self._stepping = False  # some gradients have been averaged since the last step()
-        self._latest: list[Note] | None = None  # of the latest averaging in this step
-        self._own: Note | None = None  # among those
+        self._latest: list[LockstepNote] | None = None  # of the latest averaging in this step
+        self._own: LockstepNote | None = None  # among those
         self._skips, self._round_seconds = 0, 0.0
         self.pull()  # in place of any weights that it had of its own
         if self._optimizers:
@@ -176,10 +176,10 @@ class Lockstep(Rounds):
                 "not finite or the optimizer did not step before step() was called"
             )
 
-    def _note(self, gradients: Gradients | None, examples: int | None, weight: int) -> Note:
+    def _note(self, gradients: Gradients | None, examples: int | None, weight: int) -> LockstepNote:
         """step() may yet give another number of examples, which the next note makes up for."""
         expected = (self._last_batch or 0) if examples is None else examples
-        return Note(
+        return LockstepNote(
             weight=weight,
             examples=self._slot.unsynced_examples + expected - self._counted,
             batch=expected,
@@ -221,5 +221,5 @@ class Lockstep(Rounds):
         return in_step and whole and not any(s.awaits_peers for s in block.slots[: block.workers])
 
 
-def _usable(notes: list[Note]) -> bool:
+def _usable(notes: list[LockstepNote]) -> bool:
     return any(n.weight for n in notes) and not any(n.skips or n.not_finite for n in notes)

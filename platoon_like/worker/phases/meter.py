@@ -6,7 +6,7 @@ import time
 
 from platoon_like.config import warmup
 from platoon_like.config.warmup import AGREEMENT_STEPS, TENSORS, Evidence
-from platoon_like.ipc.notes import Note, pooled_evidence, summed_squares
+from platoon_like.ipc.notes import LockstepNote, pooled_evidence, summed_squares
 from platoon_like.worker.adapters.model import Gradients, Model
 from platoon_like.worker.connection import Connection
 from platoon_like.worker.data.steps import Steps
@@ -51,7 +51,7 @@ class Meter:
         due = self._step % warmup.rarity(self._step) == 0
         return gradients.squares(TENSORS) if due else []
 
-    def after_the_mean(self, gradients: Gradients | None, notes: list[Note]) -> None:
+    def after_the_mean(self, gradients: Gradients | None, notes: list[LockstepNote]) -> None:
         """A tensor weighs as the elements that have a gradient, which in an embedding are few."""
         if not self._reports:
             return

@@ -55,7 +55,7 @@ class HookedOptimizer:
         self._factor = factor
         self._hook()
 
-    def set_gain(self, gain: Callable[[float], float] | None) -> None:
+    def set_rate_factor(self, gain: Callable[[float], float] | None) -> None:
         self._gain = gain
         if gain:
             self._hook()

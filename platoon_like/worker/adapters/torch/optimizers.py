@@ -93,9 +93,9 @@ class Optimizers:
         for hooked in self._others:
             hooked.scale(1.0 if script_follows else eta / self.rate)
 
-    def set_gain(self, gain: Callable[[float], float] | None) -> None:
+    def set_rate_factor(self, gain: Callable[[float], float] | None) -> None:
         for hooked in self._attached:
-            hooked.set_gain(gain)
+            hooked.set_rate_factor(gain)
 
     def before_each_step(self, average: Callable[[int, bool], bool] | None) -> None:
         """`average` takes the optimizer and whether it has overflowed. It says if that may step."""

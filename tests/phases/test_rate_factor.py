@@ -94,7 +94,7 @@ def test_adafactor_gets_its_gain_when_its_rate_is_at_its_cap():
         optimizer = stepped(optim.Adafactor([weight := torch.ones(4, 4)], 0.5, weight_decay=0.01))
         hooked, before = HookedOptimizer(optimizer), weight.clone()
         hooked.measured = scaling.measure(optimizer)
-        hooked.set_gain(lambda _: gain)
+        hooked.set_rate_factor(lambda _: gain)
         optimizer.step()
         return weight - before * (1 - 0.5 * 0.01)
 
