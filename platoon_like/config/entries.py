@@ -98,7 +98,7 @@ def from_tables(tables: Mapping[str, Any]) -> Iterator[Entry]:
 def from_arguments(
     config: str | os.PathLike[str] | Mapping[str, Any] | None, workers: int | None
 ) -> tuple[list[Entry] | None, list[Entry]]:
-    """What stands in Python for a config file, and for flags."""
+    """Turn the Python API's arguments into a config file's entries, if any, and flags' entries."""
     flags = [] if workers is None else [checked("run.workers", workers, "workers")]
     if isinstance(config, Mapping):
         return list(from_tables(config)), flags
@@ -106,7 +106,7 @@ def from_arguments(
 
 
 def parse_value(text: str) -> Any:
-    """A value from the command line: TOML, or a number like `.5`, or else a bare string."""
+    """Read a value from the command line as TOML, a number like `.5`, or else a bare string."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
@@ -121,7 +121,10 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def _tidy(value: Any, fold_case: bool) -> Any:
-    """Make `1e6` a count, "EASGD" a rule, and NumPy's values Python's."""
+    """Normalize a value before it is checked.
+
+    `1e6` becomes an int, "EASGD" becomes "easgd", and NumPy's values become Python's.
+    """
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
@@ -134,7 +137,7 @@ def _tidy(value: Any, fold_case: bool) -> Any:
 
 
 def _nearest(key: str) -> str:
-    """The likeliest meaning of an unknown key, which may be in the wrong section."""
+    """The known key that the user most likely meant, which may be in another section."""
     section, _, name = key.lower().rpartition(".")
     name = {"lr": "eta", "learning_rate": "eta"}.get(name, name)
 

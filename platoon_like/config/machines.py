@@ -14,7 +14,7 @@ from platoon_like.text import setting
 
 RULES = ("auto", "easgd", "allreduce")
 MEETING_SECONDS = 120  # for every machine to start Python, and to import PyTorch
-OWN_KEYS = (  # in which machines may differ
+OWN_KEYS = (  # the keys whose values may differ between machines
     "run.devices",
     "run.cpus",
     "sync.center",
@@ -34,9 +34,12 @@ class Store(msgspec.Struct, frozen=True):
 
 
 class Machines(msgspec.Struct, frozen=True):
-    """As one of them sees it. Machine 0 is the lead: it validates, and saves the result."""
+    """A run's machines, as seen from the one numbered `index`.
 
-    workers: list[int]  # of each
+    Machine 0 is the lead: it validates, and saves the result.
+    """
+
+    workers: list[int]  # how many each machine has
     index: int = 0
     store: Store | None = None
 
@@ -54,7 +57,7 @@ class Machines(msgspec.Struct, frozen=True):
 
     @property
     def size(self) -> int:
-        """All machines' workers."""
+        """The number of workers on all machines together."""
         return sum(self.workers)
 
     @property
@@ -62,13 +65,13 @@ class Machines(msgspec.Struct, frozen=True):
         return self.workers[self.index]
 
     def rank(self, local: int, machine: int | None = None) -> int:
-        """In the whole run, of this machine's worker unless another `machine` is given."""
+        """The rank in the whole run of worker `local`, on this machine or the given `machine`."""
         machine = self.index if machine is None else machine
         is_validator = local == self.workers[machine]
         return self.size if is_validator else sum(self.workers[:machine]) + local
 
     def shares(self, positions: int) -> list[int]:
-        """How many each machine gets, if they are dealt to all the workers in turn."""
+        """How many of an epoch's `positions` each machine gets, if all workers take turns."""
         each, left = divmod(positions, self.size)
         return [
             each * workers + min(max(left - self.rank(0, machine), 0), workers)
@@ -82,7 +85,7 @@ class Machines(msgspec.Struct, frozen=True):
 
 
 def require_supported(config: Config) -> None:
-    """On several machines."""
+    """Refuse a config that cannot run on several machines."""
     if config.sync.rule not in RULES:
         raise UsageError(
             f"{config.sync.rule} works on one machine only; on several, use {', '.join(RULES)}"
@@ -97,7 +100,7 @@ def require_same(configs: list[str]) -> None:
 
 
 def difference(configs: list[str]) -> str | None:
-    """The first, in words. It takes each machine's config, as TOML."""
+    """Describe the first difference between the machines' configs, each given as TOML."""
     first, *others = (_values(resolve.load(text)) for text in configs)
     for machine, other in enumerate(others, 1):
         for key in sorted({*first, *other} - {*OWN_KEYS}):
@@ -108,7 +111,7 @@ def difference(configs: list[str]) -> str | None:
 
 
 def with_own_keys(config: Config, own: Config) -> Config:
-    """Another machine's `config`, for the machine whose config is `own`."""
+    """Adapt another machine's `config` to this one, by taking the `OWN_KEYS` from `own`."""
     tables, values = resolve.as_tables(config), _values(own)
     for key in OWN_KEYS:
         section, name = key.split(".")

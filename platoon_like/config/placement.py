@@ -1,4 +1,4 @@
-"""A whole run's placement, from the machine and the config, and how it is shown."""
+"""Where a run's workers and center go, given the machine and the config, and how that is shown."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -17,13 +17,13 @@ from platoon_like.text import table
 class Placement(msgspec.Struct, frozen=True):
     affinities: list[Affinity]  # by rank
     notes: list[str]
-    on_gpus: dict[str, str | None]  # where the center may go, the likeliest first, and why not
-    on_host: str  # where it goes otherwise
-    host_nodes: tuple[int, ...]  # for a center in host memory; none: wherever it falls
+    on_gpus: dict[str, str | None]  # the center's GPU locations, best first, with any obstacle
+    on_host: str  # the center's location if no GPU takes it
+    host_nodes: tuple[int, ...]  # the NUMA nodes of a center in host memory; empty for any
 
 
 class Row(msgspec.Struct, frozen=True):
-    """A line of the table that starts a run."""
+    """One worker's line in the placement table that is printed at the start of a run."""
 
     worker: str
     device: str
@@ -38,7 +38,10 @@ def machine_for(config: Config) -> Machine:
 
 
 def affinity_of(config: Config, rank: int) -> Affinity:
-    """The same at every call, and in the controller, so a restarted worker gets its CPUs back."""
+    """The CPUs, NUMA nodes and number of threads of the worker with this rank.
+
+    Every call gives the same answer, in any process, so a restarted worker gets its CPUs back.
+    """
     return assign(machine_for(config), config.devices, config.run.cpus).affinities[rank]
 
 
@@ -67,7 +70,10 @@ def _wanted(machine: Machine, config: Config, nodes: int) -> list[str]:
 
 
 def worth_probing(plan: Placement, config: Config) -> list[str]:
-    """The safest first. With one GPU, no other place could be faster."""
+    """The center's locations that should be tried out before one is chosen, the safest first.
+
+    The host is timed only if there are several GPUs. With one GPU, no other place could be faster.
+    """
     open_ = [each for each, obstacle in plan.on_gpus.items() if not obstacle]
     is_a_choice = config.sync.center == "auto" and len(plan.on_gpus) > 1
     return [plan.on_host] * bool(open_ and is_a_choice) + open_
@@ -76,9 +82,10 @@ def worth_probing(plan: Placement, config: Config) -> list[str]:
 def choose(
     plan: Placement, outcomes: Mapping[str, Outcome], lacks_room: Callable[[str], str | None]
 ) -> tuple[str, str | None]:
-    """The fastest place that works, and why the likeliest does not, if so. The host always does.
+    """Pick the center's fastest working location, and say why the preferred one failed, if it did.
 
-    Places that were not timed keep their order. `lacks_room` is only asked of one that would win.
+    The host always works. Locations that were not timed keep their order. `lacks_room` is called
+    only for a location that would otherwise win.
     """
     reasons = {each: why or outcomes[each].problem for each, why in plan.on_gpus.items()}
     speeds = {each: outcome.bytes_per_second for each, outcome in outcomes.items()}

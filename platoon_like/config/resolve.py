@@ -1,4 +1,4 @@
-"""From checked entries to a whole config that this machine can run."""
+"""Combine checked entries into a whole config that this machine can run."""
 
 import os
 import tomllib
@@ -24,9 +24,9 @@ _SETTLED = ("run.devices", "user")
 
 
 def resolve(*layers: Iterable[Entry], earlier: Config | None = None) -> Config:
-    """The config that the layers describe. A later one, such as the flags, overrides.
+    """Build a config from layers of entries. A later layer, such as the flags, overrides.
 
-    A run that is resumed had the `earlier` one.
+    `earlier` is the config that the run had before, if it is being resumed.
     """
     chosen = _merge(*layers)
     chosen = {k: Entry(k, value, k) for k, value in _defaults(chosen, earlier).items()} | chosen
@@ -47,7 +47,7 @@ def resolve(*layers: Iterable[Entry], earlier: Config | None = None) -> Config:
 def with_defaults(
     config: Config, chosen: Collection[str], defaults: Mapping[str, Any], earlier: Config | None
 ) -> Config:
-    """`config` as it would have been with other defaults. The user has `chosen` some keys."""
+    """Resolve `config` again with other `defaults`, keeping the keys that the user has `chosen`."""
     kept = [e for e in entries.from_tables(as_tables(config)) if e.key in (*chosen, *_SETTLED)]
     return resolve(
         [entries.checked(key, value) for key, value in defaults.items()], kept, earlier=earlier
@@ -55,7 +55,7 @@ def with_defaults(
 
 
 def change(sync: Sync, changes: Mapping[str, Any], workers: int, rate: float | None) -> Sync:
-    """`sync` with live changes, whose keys are like "tau" or "sync.tau"."""
+    """A copy of `sync` with changes made during the run. A key is like "tau" or "sync.tau"."""
     layer = [
         entries.checked(key if "." in key else f"sync.{key}", value, key)
         for key, value in changes.items()
@@ -83,7 +83,7 @@ def require_repeatable(sync: Sync, deterministic: bool) -> None:
 
 
 def dump(config: Config) -> str:
-    """TOML that `load`, and `platoon-like run -c`, read back as the same config."""
+    """Write the config as TOML that `load` and `platoon-like run -c` read back unchanged."""
     try:
         return tomli_w.dumps(as_tables(config))
     except TypeError as error:
@@ -104,7 +104,7 @@ def load(text: str) -> Config:
 
 
 def _defaults(chosen: Mapping[str, Entry], earlier: Config | None) -> dict[str, Any]:
-    """Those that depend on what was chosen."""
+    """The defaults that depend on what the user chose for other keys."""
     values = {key: entry.value for key, entry in chosen.items()}
     strength: dict[str, Any] = {"sync.beta": settings.DEFAULT_BETA}
     others: dict[str, Any] = {}
@@ -119,7 +119,11 @@ def _defaults(chosen: Mapping[str, Entry], earlier: Config | None) -> dict[str, 
 
 
 def _merge(*layers: Iterable[Entry]) -> dict[str, Entry]:
-    """Setting one of α, β and ρ replaces an earlier layer's choice; so for workers and devices."""
+    """Merge layers of entries by key, so that a later layer overrides an earlier one.
+
+    Setting one of α, β and ρ replaces an earlier layer's choice among them. The same holds for
+    `run.workers` and `run.devices`.
+    """
     merged: dict[str, Entry] = {}
     for entries_of_layer in layers:
         layer = {entry.key: entry for entry in entries_of_layer}

@@ -14,7 +14,8 @@ from platoon_like.config.warmup import WORTH
 MAX_WORKERS, MAX_SHARDS = 256, 64
 NEVER = 2**63 - 1  # a count that no run reaches
 RULE_NAMES = (*RULES, "auto")
-SCHEDULED = ("sync.alpha", "sync.beta", "sync.rho", "sync.tau", "sync.eta")  # and `set` takes them
+# The keys that may have a schedule, and that `set` may change during a run.
+SCHEDULED = ("sync.alpha", "sync.beta", "sync.rho", "sync.tau", "sync.eta")
 
 _HUGE = 2**62
 _GPU = r"cuda:(0|[1-9][0-9]{0,3})"
@@ -113,7 +114,7 @@ class Sync(Struct, frozen=True):
 
     @property
     def shards(self) -> list[str]:
-        """Those that `center` names, which "auto" and "spread" do not."""
+        """The device of each shard that `center` names. "auto" and "spread" name none."""
         if isinstance(self.center, list):
             return self.center
         return [] if self.center in ("auto", "spread") else [self.center]
@@ -124,7 +125,7 @@ class Sync(Struct, frozen=True):
 
     @property
     def fixed_warmup(self) -> float:
-        """0 unless one is given as a number."""
+        """The warm-up's length if it is given as a number, and otherwise 0."""
         return self.warmup if self.has_warmup and isinstance(self.warmup, int | float) else 0
 
     @property
@@ -137,7 +138,7 @@ class Sync(Struct, frozen=True):
 
     @property
     def warmup_share(self) -> float:
-        """The progress at which the warm-up ends. It is infinite unless that depends on it."""
+        """The share of the budget at which the warm-up ends, or infinity if it is not a share."""
         return self.fixed_warmup if 0 < self.fixed_warmup < 1 else math.inf
 
     @property
@@ -190,7 +191,10 @@ class Cluster(Struct, frozen=True):
 
 
 class Config(Struct):
-    """A script's defaults may replace its sections until a worker attaches. Then it is fixed."""
+    """All of a run's settings.
+
+    A script's defaults may replace its sections until a worker attaches. After that it is fixed.
+    """
 
     run: Run = field(default_factory=Run)
     sync: Sync = field(default_factory=Sync)
@@ -216,7 +220,7 @@ class Config(Struct):
 
     @property
     def warmup_examples(self) -> int:
-        """The examples after which the warm-up ends, if that is known."""
+        """The number of examples after which the warm-up ends, or `NEVER` if that is unknown."""
         if not (warmup := self.sync.fixed_warmup):
             return NEVER
         if warmup >= 1:
@@ -225,7 +229,10 @@ class Config(Struct):
 
     @property
     def worth(self) -> float:
-        """The share of a step that lockstep must cost to be left. Timing cannot be repeated."""
+        """The share of a step that lockstep must cost before the run leaves it.
+
+        It is 0 in a deterministic run, whose decisions must not depend on timing.
+        """
         given = self.sync.worth
         return 0 if self.run.deterministic else WORTH if given is None else given
 

@@ -8,13 +8,17 @@ from platoon_like.config.schema import NEVER, SCHEDULED, Sync
 from platoon_like.errors import UsageError
 
 DEFAULT_BETA = 0.9
-STALE_EXCHANGES = 4  # for each worker
+STALE_EXCHANGES = 4  # how many a worker may miss, for each worker in the run
 
 T = TypeVar("T", int, float)
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
-    """α, β and ρ are None under a rule that is not elastic, or while they lack a learning rate."""
+    """The rule and its numbers that are in force at one moment.
+
+    α, β and ρ are None under a rule that is not elastic, or while the learning rate that they
+    follow from is unknown.
+    """
 
     rule: str
     alpha: float | None
@@ -24,12 +28,12 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     rho: float | None
     auto_tau: bool = False  # τ follows what exchanges cost
     warming_up: bool = False  # gradients are averaged, and only η is in force yet
-    staying: str | None = None  # why they still are, if the run decides that
-    switched_at: int | msgspec.UnsetType | None = msgspec.UNSET  # the step at which that ended
+    staying: str | None = None  # why the run stays in lockstep, if it decides that itself
+    switched_at: int | msgspec.UnsetType | None = msgspec.UNSET  # the step that ended lockstep
 
     @property
     def rate(self) -> float | None:
-        """η, or else the optimizer's own learning rate where ρ gives it away."""
+        """The learning rate: η if it is set, or else the optimizer's own, worked out from ρ."""
         if self.eta is None and self.alpha and self.rho:
             return float(f"{self.alpha / (self.tau * self.rho):.9g}")
         return self.eta
@@ -51,14 +55,17 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
 def settings_at(
     sync: Sync, examples: int, workers: int, rate: float | None, measured_tau: int = 1
 ) -> Settings:
-    """`rate` is the optimizer's own learning rate, which stands in for an η that is not set."""
+    """The settings that are in force after this many examples.
+
+    `rate` is the optimizer's own learning rate, which stands in for an η that is not set.
+    """
     tau = _tau(sync, examples, measured_tau)
     eta = None if sync.eta is None else _value_at(sync.eta, examples)
     rate = rate if eta is None else eta
     alpha = _alpha(sync, examples, workers, rate, tau) if sync.kind.elastic else None
     beta = rho = None
     if alpha is not None:
-        alpha = min(alpha, 1.0)  # β may be above 1, and outlast all but one worker
+        alpha = min(alpha, 1.0)  # β / p can exceed 1 once workers have left the run
         if sync.kind.synchronous and alpha >= _bound(workers):
             alpha = DEFAULT_BETA * _bound(workers)
         beta, rho = _neat(alpha * workers), _neat(alpha / (tau * rate)) if rate else None

@@ -7,33 +7,34 @@ from collections.abc import Sequence
 import msgspec
 
 WORTH = 0.1
-AGREEMENT_STEPS = 30  # that it is a mean over; with ten, a passing dip ends the warm-up too soon
-TENSORS = 256  # the largest, which are all that it is measured on
+# The agreement is a mean over this many steps. With ten, a brief dip ends the warm-up too soon.
+AGREEMENT_STEPS = 30
+TENSORS = 256  # the agreement is measured on this many of the largest tensors
 EVERY_STEP_UNTIL, RAREST = 200, 20
 
 
 class Evidence(msgspec.Struct, frozen=True, array_like=True):
-    """Of one worker or, pooled, of several."""
+    """What one worker has measured in the warm-up, or what several have once it is pooled."""
 
     workers: int
-    step: int  # the run's
+    step: int  # the run's step
     agreement: float | None  # of their gradients: 1 if they are the same, and 1/p for pure noise
     cost: float | None  # the share of a step that averaging and waiting take
     obstacle: str | None = None  # why its optimizer must not step on one worker's gradients
 
 
 def rarity(step: int) -> int:
-    """One step in so many is measured, ever more rarely in a long warm-up."""
+    """The n for which one step in n is measured. It grows as a warm-up goes on."""
     return min(1 + step // EVERY_STEP_UNTIL, RAREST)
 
 
 def pays(cost: float, worth: float) -> bool:
-    """Whether leaving does, where averaging and waiting take that share of a step."""
+    """Whether leaving lockstep pays, if averaging and waiting take the share `cost` of a step."""
     return not worth or cost > worth
 
 
 def pooled(each: Sequence[Evidence]) -> Evidence:
-    """A figure is unknown for as long as any of them lacks it."""
+    """Combine several workers' evidence. A figure stays unknown while any of them lacks it."""
     workers = [evidence.workers for evidence in each]
 
     def mean(values: list[float | None]) -> float | None:
@@ -46,7 +47,7 @@ def pooled(each: Sequence[Evidence]) -> Evidence:
 
 
 def decide(evidence: Evidence, worth: float) -> tuple[bool, str]:
-    """Whether to leave, and why or why not. With a `worth` of 0, time plays no part."""
+    """Whether to leave lockstep, and why or why not. With a `worth` of 0, time plays no part."""
     if evidence.workers == 1:
         return False, "one worker has nobody to wait for"
     if evidence.obstacle:
