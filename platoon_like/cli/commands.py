@@ -1,4 +1,4 @@
-"""The `platoon-like` command."""
+"""The `platoon-like` command line: its subcommands and their flags."""
 
 import json
 import sys
@@ -62,7 +62,7 @@ Resume = Annotated[
 ]
 ScriptName = Annotated[Path, Argument(help="The worker script.")]
 AsModule = Annotated[bool, Option("-m", help="SCRIPT is a module's name, as for python -m.")]
-Arguments = Annotated[list[str] | None, Argument(help="The script's own, after --.")]
+Arguments = Annotated[list[str] | None, Argument(help="The script's arguments, after --.")]
 Directory = Annotated[Path, Argument(metavar="DIR", help="The run directory.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
@@ -199,7 +199,7 @@ def report(
         float | None, Option(metavar="SCORE", help="The validation score to time the runs to.")
     ] = None,
 ) -> None:
-    """Write a page of a run's curves, or compare several runs."""
+    """Write a web page of a run's curves, or compare several runs."""
     from platoon_like.cli.report import command
 
     print(command.report(directories, output, csv, target))
@@ -211,7 +211,7 @@ def sweep_(
     run_dir: Annotated[Path, Option(help="For the trials and results. A sweep in it continues.")],
     arguments: Annotated[
         list[str] | None,
-        Argument(help="The script's own, after --. {run_dir} and {user.KEY} are each trial's."),
+        Argument(help="The script's arguments, after --. {run_dir} and {user.KEY} are filled in."),
     ] = None,
     module: AsModule = False,
     config: ConfigFile = None,
@@ -228,7 +228,7 @@ def sweep_(
         Option(metavar="KEY=LOW..HIGH", help="Let Optuna choose; also KEY=A,B,... May repeat."),
     ] = None,
     trials: Annotated[
-        int | None, Option(metavar="N", min=1, help="How many a search runs. Default: 20.")
+        int | None, Option(metavar="N", min=1, help="Trials of a search. Default: 20.")
     ] = None,
 ) -> None:
     """Find good settings by trials of one budget. Searches beta, tau and eta by default."""
@@ -243,7 +243,7 @@ def sweep_(
 
 @app.command("doctor")
 def doctor_(as_json: AsJson = False) -> None:
-    """Show the GPUs, a run's placement, and each path's speed."""
+    """Show the GPUs, where the center would go, and how fast it is."""
     from platoon_like.cli import doctor  # slow to import, and only this command needs it
 
     report = doctor.examine()
@@ -267,6 +267,7 @@ def _flags(
     eta: str | None,
     overrides: list[str] | None,
 ) -> list[Entry]:
+    """Turn the flags that stand for config keys into checked entries of the config."""
     flags = [
         entries.checked(key, entries.parse_value(text), typed)
         for typed, key, text in (

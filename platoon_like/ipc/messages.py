@@ -1,4 +1,8 @@
-"""What is said to the controller. Each request's docstring ends with its reply."""
+"""The requests that workers, the launcher and the user send to the controller, and its replies.
+
+A request's docstring ends with an arrow and its reply. The controller may also refuse any request,
+which raises an Error in the sender.
+"""
 
 from typing import Any, Literal
 
@@ -19,9 +23,11 @@ from platoon_like.system.process import Process
 
 
 class Problem(msgspec.Struct, frozen=True):
+    """An exception, in a form that can be sent to another process."""
+
     message: str
     exit_status: int = 1
-    fatal: bool = False
+    fatal: bool = False  # any worker would fail alike, so a restart is of no use
 
     @classmethod
     def of(cls, error: BaseException) -> "Problem":
@@ -46,18 +52,23 @@ class Connected(msgspec.Struct, frozen=True):
 
 
 class PathCheck(msgspec.Struct, frozen=True):
-    pending: bool = False  # the center's place is not settled yet: ask again
-    handle: Handle | None = None  # a scratch center to visit, unless the path needs no check
+    """How a worker should check that its device reads and writes the center correctly."""
+
+    pending: bool = False  # the center's place is not settled yet, so the worker asks again
+    handle: Handle | None = None  # a scratch center to test on, or None if no check is needed
 
 
 class SavedState(msgspec.Struct, frozen=True):
-    """A worker's file in a checkpoint, and what to take from it beside optimizer and `state`."""
+    """A worker's file in a checkpoint, and which parts of it to load.
+
+    The optimizer's state and the script's own `state` are always loaded.
+    """
 
     path: str | None
-    optimizers: str | None  # the newer file of a worker on another machine, to take those from
-    weights: bool = False
-    local: bool = False  # tensors
-    random: bool = False  # state
+    optimizers: str | None  # a newer file from another machine, which has the optimizers' state
+    weights: bool = False  # load the worker's own weights, in place of the center's
+    local: bool = False  # load the tensors that are never exchanged
+    random: bool = False  # load the state of the random generators
 
 
 class Attached(msgspec.Struct, frozen=True):
@@ -67,44 +78,44 @@ class Attached(msgspec.Struct, frozen=True):
 
 
 class ValidationTask(msgspec.Struct, frozen=True, tag=True):
-    """Validate the center, and save it if the metric is better than `to_beat`."""
+    """Tells a worker to validate the center, and to save it if its metric beats `to_beat`."""
 
     to_beat: float | None
 
 
 class HandOver(msgspec.Struct, frozen=True, tag=True):
-    """Write the optimizer's state for the workers that are about to come into lockstep."""
+    """Tells a worker to write its optimizer's state for those about to come into lockstep."""
 
 
 class RoundStart(msgspec.Struct, frozen=True):
-    """A worker's part in a round."""
+    """Tells a worker its turn in a round, and the α of that round."""
 
     turn: Turn
     alpha: float | None
 
 
 class Proceed(msgspec.Struct, frozen=True, tag=True):
-    """Go on training. In an ordered run, this is how until the next round."""
+    """Tells a worker to go on training. In a run with rounds, it holds until the next round."""
 
     phase: Phase
     settings: Settings
     stop: bool
     save: bool = False
     pull: bool = False  # the center has moved since this worker took it
-    batches: bool = False  # some have come back from another worker
+    batches: bool = False  # another worker has left batches untrained, which this one may claim
     take_over: str | None = None  # another worker's file, with the optimizer's state to go on from
 
 
 class WorkerState(msgspec.Struct, frozen=True):
-    """A worker's counters when it wrote its file. They are as in its Slot."""
+    """The counters of a worker's Slot at the time when it wrote its file for a checkpoint."""
 
     steps: int
     syncs: int
     epoch: int
     position: int
-    all_syncs: int  # every worker's, to tell how stale its weights have become
+    all_syncs: int  # the exchanges of all workers, which tell later how stale these weights are
     script_epoch: int = msgspec.field(name="laps")
-    lockstep_examples: int | None = None  # the run's, if all workers had this optimizer state
+    lockstep_examples: int | None = None  # the run's examples when all had this optimizer state
 
 
 AT_THE_START = WorkerState(0, 0, 0, 0, 0, 0)
@@ -116,12 +127,14 @@ class OptimizerKind(msgspec.Struct, frozen=True):
 
 
 class Fingerprint(msgspec.Struct, frozen=True):
+    """A digest of something in a script's data, by which workers' copies of it are compared."""
+
     digest: int
     drawn: int  # tells apart the random numbers that scripts have drawn before they were seeded
 
 
 class Written(msgspec.Struct, frozen=True):
-    """A checkpoint."""
+    """A checkpoint that is now on disk."""
 
     path: str
     examples: int
@@ -136,7 +149,7 @@ class FromWorker(Message, frozen=True):
 
 
 class Connect(Message, frozen=True):
-    """A worker starts. Only the launcher gives ranks. → Connected"""
+    """A worker has started. It has a rank only if the launcher gave it one. → Connected"""
 
     process: Process
     rank: int | None
@@ -150,20 +163,20 @@ class Configure(FromWorker, frozen=True):
 
 
 class CheckPath(FromWorker, frozen=True):
-    """It is about to attach. → PathCheck"""
+    """A worker is about to attach, and asks how to check its path to the center. → PathCheck"""
 
     layout: Layout
     weights_device: str
 
 
 class PathChecked(FromWorker, frozen=True):
-    """What it found on its visit. → None, or a refusal"""
+    """A worker reports its check on the scratch center. → None, or a refusal if it has failed"""
 
     finding: Finding
 
 
 class Attach(FromWorker, frozen=True):
-    """It has a model. → Attached, once there is a center to pull or it may provide one"""
+    """A worker has a model. → Attached, once there is a center to pull or it may provide one"""
 
     layout: Layout
     validates: bool
@@ -172,25 +185,25 @@ class Attach(FromWorker, frozen=True):
 
 
 class Ready(FromWorker, frozen=True):
-    """It holds the center. → Proceed, once those launched with it do too"""
+    """A worker's model holds the center. → Proceed, once all that start with it are ready too"""
 
 
 class Epoch(FromWorker, frozen=True):
-    """The size of an epoch, which is a guess unless the run hands out the batches. → None"""
+    """A worker gives an epoch's size, which is a guess if it has its own data loop. → None"""
 
     examples: int
-    positions: int | None  # that the run deals out
+    positions: int | None  # the data positions in an epoch, if the run hands out the batches
 
 
 class Compare(FromWorker, frozen=True):
-    """Something of the script's data that all workers must have alike. → None, or a refusal"""
+    """A worker names data that all workers must have alike. → None, or a refusal if they differ"""
 
     name: str
     fingerprint: Fingerprint
 
 
 class FirstStep(FromWorker, frozen=True):
-    """How the script behaves, so that the controller can warn of surprises. → None"""
+    """A worker describes its script after one step, so that the controller can advise. → None"""
 
     generators: dict[str, int]  # a digest of each random generator's state
     counts_epochs: bool
@@ -201,72 +214,84 @@ class FirstStep(FromWorker, frozen=True):
     budget_in_steps: bool
     optimizer: OptimizerKind | None
     queues: list[str]  # buffers of which that step has replaced a part
-    rule: str | None  # the name of its own
+    rule: str | None  # the name of the script's own rule, if it has one
 
 
 class Report(FromWorker, frozen=True):
-    """The latest metrics given to `step`, and the share of the budget used. No reply."""
+    """A worker gives its latest metrics, and the share of the budget used. There is no reply."""
 
     metrics: Metrics
     progress: float
 
 
 class GetSettings(FromWorker, frozen=True):
-    """The settings have changed. → Sync"""
+    """A worker has seen that the settings have changed, and asks for the new ones. → Sync"""
 
 
 class OfferValidation(FromWorker, frozen=True):
-    """A validation is due, and it could do it. → ValidationTask or None"""
+    """A worker offers to do the validation that is due. → ValidationTask, or None if not needed"""
 
     insist: bool = False  # by the script's own count, whatever the controller's
 
 
 class Validated(FromWorker, frozen=True):
-    """The result of its ValidationTask. → None"""
+    """A worker gives the result of its ValidationTask. → None"""
 
     score: Score | None  # unless it has not been scored after all
-    best: bool = False  # it has beaten `to_beat`, and was saved
-    step: int = 0  # the run's, at the snapshot
-    syncs: int | None = None  # all workers' by then, if the center moves only by those
+    best: bool = False  # the score has beaten `to_beat`, and the center was saved
+    step: int = 0  # the run's step when the worker took its copy of the center
+    syncs: int | None = None  # all workers' exchanges by then, if nothing else moves the center
 
 
 class GetResults(FromWorker, frozen=True):
-    """→ the run's Results, from number `first` on"""
+    """A worker asks for the results of validations, from number `first` on. → list[Result]"""
 
     first: int
 
 
 class ClaimBatch(FromWorker, frozen=True):
-    """Batches have come back. → the Span of one that begins `before` there, or None"""
+    """A worker asks for a batch that another has left untrained.
+
+    → the Span of one that begins before the data position `before`, or None
+    """
 
     before: int
     batch_size: int
 
 
 class AwaitBatches(FromWorker, frozen=True):
-    """The data ends at `before`, and it has no more. → Proceed, once batches have come back or
-    none can; or None, to write its state for a checkpoint and ask again
+    """A worker has reached the end of the data at `before`, and waits for batches that others
+    may leave untrained.
+
+    → Proceed, once there are some or can be none; or None, which tells it to write its state for a
+    checkpoint and ask again
     """
 
     before: int
 
 
 class Arrive(FromWorker, frozen=True):
-    """It is ready for a round. → RoundStart, once all have arrived"""
+    """A worker is ready for a round. → RoundStart, once all have arrived"""
 
     progress: float = 0.0
-    evidence: Evidence | None = None  # of the whole run, if that decides when its warm-up ends
+    evidence: Evidence | None = None  # all workers' measurements, if they decide the warm-up's end
 
 
 class Done(FromWorker, frozen=True):
-    """Its pass or its task is over. → Proceed, a task, or None to arrive again"""
+    """A worker in a round has finished its pass, or the task that it was given.
+
+    → Proceed, a ValidationTask or a HandOver; or None, which tells it to arrive again
+    """
 
     problem: Problem | None = None
-    examples: int = 0  # that the run has yet to count
+    examples: int = 0  # the worker's examples that the run has yet to count
 
 
 class Saved(FromWorker, frozen=True):
-    """It has written its state to `file` in the inbox. → None, unless the run ends with that"""
+    """A worker has written its state for a checkpoint, to `file` in the checkpoints' inbox.
+
+    → None, unless the run ends with this checkpoint
+    """
 
     file: str
     state: WorkerState
@@ -274,24 +299,24 @@ class Saved(FromWorker, frozen=True):
 
 
 class Idle(FromWorker, frozen=True):
-    """It will train no more. → a ValidationTask, or at the end whether it is the chosen one"""
+    """A worker will train no more. → a ValidationTask or, at the end, what `finish` returns"""
 
 
 class Leave(FromWorker, frozen=True):
-    """→ None"""
+    """A worker leaves the run, with a problem if it has failed. → None"""
 
     problem: Problem | None
     done: bool = False  # the script has chosen to end its training
 
 
 class Started(FromWorker, frozen=True):
-    """From the launcher: the worker's process has begun. No reply."""
+    """The launcher has started a worker's process. There is no reply."""
 
     process: Process
 
 
 class Exited(FromWorker, frozen=True):
-    """From the launcher: the worker's process has ended. → whether to start it again"""
+    """The launcher has seen a worker's process end. → whether to start it again"""
 
     returncode: int
     last_words: str
@@ -344,29 +369,29 @@ class TorchrunEnded(Message, frozen=True):
 
 
 class Status(Message, frozen=True):
-    """→ Summary"""
+    """The user asks how the run stands. → Summary"""
 
 
 class Valid(Message, frozen=True):
-    """→ Score, or None if the run ends first"""
+    """The user asks for a validation of the center. → Score, or None if the run ends first"""
 
 
 class Save(Message, frozen=True):
-    """→ Written, or None if the run ends first"""
+    """The user asks for a checkpoint. → Written, or None if the run ends first"""
 
 
 class Stop(Message, frozen=True):
-    """→ Summary"""
+    """The user asks the run to finish. → Summary, at once"""
 
 
 class Set(Message, frozen=True):
-    """→ Settings"""
+    """The user changes α, β, ρ, τ or η. → Settings, or None if the run has ended"""
 
     changes: dict[str, Any]
 
 
 class Custom(Message, frozen=True):
-    """→ whatever the user's command returns"""
+    """A script calls a command that the user has added to the controller. → what it returns"""
 
     name: str
     payload: Any

@@ -1,4 +1,4 @@
-"""What `status` shows and summary.json keeps."""
+"""The summary of a run, which `status` shows and summary.json keeps."""
 
 from typing import Literal
 
@@ -11,6 +11,8 @@ State = Literal["starting", "running", "finished", "interrupted", "failed"]
 
 
 class WorkerSummary(msgspec.Struct, frozen=True):
+    """One rank's figures. The counts and times include the rank's earlier processes."""
+
     rank: int
     pid: int
     device: str
@@ -21,8 +23,8 @@ class WorkerSummary(msgspec.Struct, frozen=True):
     sync_seconds: float
     wait_seconds: float
     validation_seconds: float
-    distance: float | None  # from the center, just before a recent exchange
-    staleness: int  # the others' exchanges between its latest two
+    distance: float | None  # of its weights from the center, just before a recent exchange
+    staleness: int  # how many exchanges the other workers made between its latest two
     metrics: Metrics
 
     @property
@@ -41,7 +43,7 @@ class WorkerSummary(msgspec.Struct, frozen=True):
 
 
 class StepSeconds(msgspec.Struct, frozen=True):
-    """What a step of the slowest rank takes, on each side of the switch."""
+    """How long a step of the slowest rank takes under DDP, and after the ranks have left DDP."""
 
     ddp: float | None = None
     switched: float | None = None
@@ -67,7 +69,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def speed_up(self) -> str | None:
-        """What leaving DDP has done for the time of a step, once both sides are timed."""
+        """A sentence that compares a step's time under DDP and after it, once both are known."""
         if not isinstance(times := self.step_seconds, StepSeconds):
             return None
         if not (times.ddp and times.switched):
