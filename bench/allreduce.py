@@ -16,7 +16,7 @@ CASES = [(100_000, 10, 500), (100_000, 128, 500), (25_000_000, 128, 4)]  # weigh
 def measure(
     worker: Worker, barrier: Barrier, folder: str, weights: int, tensors: int, calls: int
 ) -> dict[str, float]:
-    """The rival has its gradients in one flat tensor already, as in DDP's buckets."""
+    """Seconds a call, for ours and for an all-reduce of one flat tensor, like a DDP bucket."""
     backend = "gloo" if worker.device == "cpu" else "nccl"
     dist.init_process_group(
         backend, f"file://{folder}/store", rank=worker.rank, world_size=worker.size

@@ -1,4 +1,4 @@
-"""The exchange on the CPU beside its floor: python bench/exchange.py"""
+"""The exchange on the CPU, beside a bare loop in C (its floor): python bench/exchange.py"""
 
 import ctypes
 import functools
@@ -31,13 +31,13 @@ def measure(
     kind = ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype
     worker.attach({f"t{i}": np.ones(length, kind) for i, length in enumerate(split(n, 128))})
     arrays = [np.ones(n, np.float32) for _ in range(3 if rule == "asgd" else 2)]
-    floor_pass = functools.partial(
+    floor_loop = functools.partial(
         ctypes.CDLL(floor)[rule],
         *(ctypes.c_void_p(array.ctypes.data) for array in arrays),
         ctypes.c_long(n),
         ctypes.c_float(0.45),
     )
-    times = side_by_side({"floor": floor_pass, "ours": worker.sync}, barrier, 1_000_000_000 // n)
+    times = side_by_side({"floor": floor_loop, "ours": worker.sync}, barrier, 1_000_000_000 // n)
     figures = own_figures(worker)
     waited = figures["wait_seconds"]
     return {**times, "waiting": waited / (waited + figures["sync_seconds"])}
@@ -50,7 +50,7 @@ def elastic(x: Any, c: Any, exchange: Any) -> None:
 
 
 def own_rule(worker: Worker, barrier: Barrier, n: int) -> dict[str, float]:
-    """Worker 0 has the built-in rule, and worker 1 the same as a function. They take turns."""
+    """Time the built-in rule in worker 0 and the same rule as a function in worker 1, in turn."""
     model = {f"t{i}": np.ones(length, np.float32) for i, length in enumerate(split(n, 128))}
     worker.attach(model, rule=elastic if worker.rank else None)
     for array in model.values():

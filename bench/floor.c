@@ -1,4 +1,4 @@
-// The least that any exchange can cost: one in-place pass over two private arrays.
+// The least that any exchange can cost: one in-place loop over two private arrays.
 void easgd(float* restrict x, float* restrict c, long n, float alpha) {
     for (long i = 0; i < n; ++i) {
         float d = alpha * (x[i] - c[i]);

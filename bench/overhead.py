@@ -40,7 +40,7 @@ def small_model(worker: Worker, barrier: Barrier, framework: str) -> dict[str, f
 
 
 def scan() -> dict[str, float]:
-    """Looking for tensors that have moved, in a module of 1,000."""
+    """Time the search for tensors that have moved, in a module with 1,000 of them."""
     import torch
 
     from platoon_like.worker.adapters.torch.module import ModuleModel

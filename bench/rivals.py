@@ -39,7 +39,7 @@ worker.finish()
 def exchanges(
     worker: Worker, barrier: Barrier, rule: str, folder: str, lock_name: str
 ) -> dict[str, float]:
-    """Seconds a call, under "name/repeat", while all the workers call without a pause."""
+    """Seconds a call, keyed by "name/repeat", while all the workers call without a pause."""
     backend = "gloo" if worker.device == "cpu" else "nccl"
     dist.init_process_group(
         backend, f"file://{folder}/store", rank=worker.rank, world_size=worker.size
@@ -52,7 +52,7 @@ def exchanges(
     centers, lock = np.split(shared, np.cumsum(lengths[:-1])), posix_ipc.Semaphore(lock_name)
 
     def platoon() -> None:
-        """One semaphore around NumPy, tensor by tensor, on the host."""
+        """Exchange as Platoon does: under one semaphore, tensor by tensor, in NumPy on the host."""
         on_host = [parameter.detach().cpu() for parameter in model]
         with lock:
             for x, c in zip(map(torch.Tensor.numpy, on_host), centers, strict=True):
@@ -95,7 +95,7 @@ def compare_exchanges(rule: str) -> dict[str, list[float]]:
 
 
 def seconds_to_first_step() -> float:
-    """From starting the command until both workers have stepped."""
+    """The time from starting the command until both workers have stepped."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(FIRST_STEP)
         command = [sys.executable, "-m", "platoon_like", "run", "train.py", "--devices=cpu,cpu"]

@@ -41,7 +41,7 @@ def exchange_seconds() -> dict[str, float]:
 
 
 def controller_memory(worker: Worker, barrier: Barrier) -> dict[str, float]:
-    """At its peak, which comes with a checkpoint."""
+    """The controller's peak memory in MB, which it reaches while it writes a checkpoint."""
     worker.attach(model())
     with ThreadPoolExecutor() as threads:
         saving = threads.submit(Client(run := os.environ["PLATOON_LIKE_RUN"]).save)

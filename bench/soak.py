@@ -1,9 +1,9 @@
 """Kills of workers and of whole runs, and memory over a long one: python bench/soak.py [FLAGS]
 
-Each comes under the default rule, and under `auto` with kills on both sides of its switch.
-Some more come around a switch that the run chooses.
-The flags go to `platoon-like run`. It ends within 20 minutes, and fails
-if a run hangs, fails or leaves anything behind.
+Each trial runs under `easgd`, and under `auto` with kills before and after a fixed warm-up ends.
+One more trial kills workers around a switch that the run chooses for itself.
+The flags go to `platoon-like run`. The soak ends within 20 minutes, and fails if a run hangs,
+fails or leaves anything behind.
 """
 
 import contextlib
@@ -27,8 +27,9 @@ from platoon_like.run.directory import RunDir
 from platoon_like.system.process import Process
 
 WORKER_KILLS, RUN_KILLS, STEPS = 200, 50, 1_000_000
-KILLS_A_SIDE = 8  # of a switch that the run chooses, at least; every fourth is of the whole run
-KILLS_WARMUP = 50_000  # examples, which some half of the kills come within
+# The fewest kills on each side of a switch that the run chooses. Every fourth kills the whole run.
+KILLS_A_SIDE = 8
+KILLS_WARMUP = 50_000  # the warm-up's examples, chosen so that about half the kills fall in it
 HANG_SECONDS = 30
 DEADLINE = time.monotonic() + 20 * 60
 
@@ -90,7 +91,7 @@ def until(condition: Callable[[], Any], pause: float = 0.005) -> Any:
 
 
 def kill_a_worker(run: Run, block: Block, inside: bool) -> bool:
-    """Returns whether it died with a lock."""
+    """Kill a worker, inside a pass if `inside`. Returns whether it died holding a lock."""
     examples = block.examples
     until(lambda: block.examples > examples + 400)
 
@@ -144,7 +145,7 @@ def kill_workers(folder: Path, rule: str) -> None:
 
 
 def kill_a_run(folder: Path, settings: dict[str, Any], at_least: int) -> tuple[int, bool, str]:
-    """Returns the examples that it saved, whether it was saving, and its token."""
+    """Kill a whole run. Returns the examples it had saved, whether it was saving, and its token."""
     with running(folder, run__workers=2, checkpoint__every_seconds=0.05, **settings) as run:
         if (resumed := run.client.status()["examples"]) < at_least:
             sys.exit(f"resumed at {resumed} examples, and {at_least} were saved")

@@ -1,4 +1,4 @@
-"""A script for soak.py whose run chooses its switch, which comes when it is close to its goal.
+"""A script for soak.py whose run leaves lockstep by itself, once the weights are near their goal.
 
 Adam moves each weight by about its rate, so the gradients agree for some 1,500 steps.
 """

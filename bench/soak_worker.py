@@ -1,4 +1,4 @@
-"""The script that soak.py maltreats: softmax regression on the digits, which starts quickly."""
+"""The script that soak.py kills: softmax regression on the digits, which starts quickly."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Every experiment is a deterministic run of four workers."""
+"""Launching the experiments, each of which is a deterministic run of four workers."""
 
 import contextlib
 import tempfile
@@ -16,7 +16,7 @@ BETA = 0.9
 
 @contextlib.contextmanager
 def finished(script: str, seed: int = 0, **tables: dict[str, Any]) -> Iterator[RunDir | None]:
-    """The run's directory, or None if it has diverged."""
+    """Run a script to its end, and yield the run's directory, or None if the run diverged."""
     tables["run"] = {"devices": ["cpu"] * WORKERS, "deterministic": True, "seed": seed}
     with tempfile.TemporaryDirectory() as folder:
         try:

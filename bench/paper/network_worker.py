@@ -28,7 +28,7 @@ def forward(model: Arrays, images: Any) -> list[Any]:
 
 
 def gradients(model: Arrays, images: Any, labels: Any) -> Arrays:
-    """Of the mean cross-entropy."""
+    """The gradients of the mean cross-entropy, by the name of the weight."""
     *inputs, logits = forward(model, images)
     delta = np.exp(logits - logits.max(1, keepdims=True))
     delta /= delta.sum(1, keepdims=True)

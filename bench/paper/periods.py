@@ -33,7 +33,7 @@ METHODS = (
 
 
 def unpack(source: Path, folder: str) -> None:
-    """So that every worker maps the same arrays."""
+    """Unpack Fashion-MNIST into .npy files in `folder`, so that all workers map the same arrays."""
 
     def read(name: str, header_bytes: int) -> Any:
         return np.frombuffer(gzip.decompress((source / name).read_bytes()), np.uint8)[header_bytes:]
@@ -51,7 +51,7 @@ def unpack(source: Path, folder: str) -> None:
 
 @functools.cache
 def errors(data: str, method: Method, tau: int, rate: float, seed: int) -> Any:
-    """(validations, 2): the center's, on the tuning and the test images."""
+    """Train once, and return the center's error on the tuning and test images: (validations, 2)."""
     with finished(
         "network_worker.py",
         seed,
@@ -68,7 +68,7 @@ def errors(data: str, method: Method, tau: int, rate: float, seed: int) -> Any:
 
 
 def best_rate(run: Callable[[float, int], Any], rate: float) -> float:
-    """Halve or double it until neither helps, on a seed that no result has."""
+    """Halve or double the rate until neither helps, on a seed that no reported result uses."""
 
     def error(rate: float) -> float:
         return float(late(run(rate, 0))[0])

@@ -27,7 +27,10 @@ def variance(k: Any, tau: int) -> Any:
 
 
 def synchronous_edge(alpha: float) -> float:
-    """At τ = 1. The last condition is for the workers' differences, which the center never sees."""
+    """The largest rate at which easgd-sync is stable, for τ = 1.
+
+    The last condition is for the workers' differences, which the center never sees.
+    """
     k = np.linspace(0.001, 4, 40_000)
     r, t, d = recurrence(k, alpha, 1)
     return float(k[np.argmin((abs(d) < 1) & (abs(t) < 1 + d) & (abs((1 - alpha) * r) < 1))])
@@ -55,7 +58,10 @@ def measured_edge(**sync: Any) -> float:
 
 
 def measure() -> tuple[Figure, str]:
-    """In the figure, lines are closed forms and dots are measured."""
+    """Run the experiments, and return their figure and table.
+
+    In the figure, lines are closed forms and dots are measured.
+    """
     figure, rows = Figure(figsize=(9, 3), layout="constrained"), []
     left, middle, right = figure.subplots(1, 3)
 

@@ -4,7 +4,7 @@ import numpy as np
 
 import platoon_like
 
-UNSTABLE = 100  # times where it began
+UNSTABLE = 100  # a coordinate beyond this has diverged; each begins between 0.5 and 1
 
 worker = platoon_like.Worker()
 rates, noise = np.repeat(worker.user["rates"], worker.user["copies"]), worker.user["noise"]

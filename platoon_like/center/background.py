@@ -1,4 +1,4 @@
-"""Passes that go on while the script does, one at a time, on a thread that stays in native code."""
+"""Passes that run beside the script, one at a time, on a thread that stays in native code."""
 
 import ctypes
 import threading
@@ -11,9 +11,10 @@ ENDED = 2**32 - 1
 
 
 class Background:
-    """The thread runs on the CPUs of the thread that made it.
+    """A thread that runs passes, on the CPUs of the thread that made it.
 
-    `halt` is the address of the block's word. A pass that waits for a lock gives up at an abort.
+    `halt` is the address of the control block's `halt` field. A pass that is waiting for a lock
+    gives up once that field says to abort.
     """
 
     def __init__(self, halt: int) -> None:
@@ -29,19 +30,21 @@ class Background:
         native.order(self._address)
 
     def wait_for(self, size: int) -> int:
-        """Wait until the weights in the center's first `size` bytes are final, and return how
-        many bytes are by now. Waiting for all of them also waits for the last lock to go.
+        """Wait until the pass is done with the weights in the center's first `size` bytes.
+
+        Returns how many bytes are done by now. Waiting for the whole center also waits for the last
+        lock to be dropped.
         """
         stripes = self._pass.stripes
         wanted = ENDED if size >= stripes.size else -(-size // stripes.stripe_bytes)
         done = self._await(wanted)
-        if done == ENDED and self._pass.state.done < stripes.count:  # one of these says why
+        if done == ENDED and self._pass.state.done < stripes.count:  # one of these two calls raises
             stripes.check()
             self._pass.conclude(background=True)
         return min(done * stripes.stripe_bytes, stripes.size)
 
     def finish(self) -> int | None:
-        """Wait for the pass to end. Returns the first row that has diverged."""
+        """Wait for the pass to end. Returns the index of the first tensor that diverged, if any."""
         self.wait_for(self._pass.stripes.size)
         return self._pass.conclude(background=True)
 
@@ -55,5 +58,5 @@ class Background:
     def _await(self, stripes: int) -> int:
         done: int
         while (done := native.await_stripes(self._address, stripes)) < stripes:
-            pass  # back in Python, where Ctrl-C is heard
+            pass  # each wait returns to Python, so that Ctrl-C is noticed
         return done

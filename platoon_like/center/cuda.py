@@ -13,17 +13,23 @@ EXPORT_GRANULE = 2 << 20
 
 
 def select(device: str) -> None:
-    """Make a GPU this thread's current one, and leave it so: going back to the one before, as
-    `with cupy.cuda.Device` does, would make a context of several hundred MB on GPU 0.
+    """Make a GPU this thread's current one, and leave it so.
+
+    Going back to the one before, as `with cupy.cuda.Device` does, would make a context of several
+    hundred MB on GPU 0.
     """
     runtime.setDevice(gpu_index(device))
 
 
 class OwnedMemory:
-    """An allocation for each shard: an array from CuPy's pool may start in the middle of one."""
+    """The center's shards on GPUs, in the process that allocates and exports them.
+
+    Each is an allocation of its own, since an array from CuPy's pool may start in the middle of
+    one.
+    """
 
     def __init__(self, devices: Sequence[str], size: int) -> None:
-        """`size` is each one's."""
+        """Allocate `size` bytes on each of `devices`."""
         self.device, self._devices = devices[0], devices
         self._memories, self.handles = [], list[bytes]()
         for device in devices:
@@ -40,7 +46,7 @@ class OwnedMemory:
         self.addresses: list[int] = [memory.ptr for memory in self._memories]
 
     def open_to(self, device: str) -> None:
-        """Let this process's kernels there reach every shard. Opening a handle does so itself."""
+        """Let this process's kernels on `device` reach every shard, by enabling peer access."""
         select(device)
         for other in set(self._devices) - {device}:
             try:
@@ -54,7 +60,7 @@ class OwnedMemory:
 
 
 class ImportedMemory:
-    """Another process's allocations, each mapped for one of `devices`."""
+    """The center's shards as another process exported them, each mapped for one of `devices`."""
 
     def __init__(self, handles: Sequence[bytes], devices: Sequence[str]) -> None:
         self.device, self._devices = devices[0], devices
@@ -68,7 +74,7 @@ class ImportedMemory:
                 raise Error(f"cannot open the center from {device} ({error}); {USE_HOST}") from None
 
     def open_to(self, device: str) -> None:
-        """They were opened for it."""
+        """Do nothing: opening the IPC handles has already enabled peer access."""
 
     def close(self) -> None:
         for address, device in zip(self.addresses, self._devices, strict=False):

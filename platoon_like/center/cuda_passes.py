@@ -22,12 +22,12 @@ THREADS = 256
 CHUNK_BYTES = 32 << 10
 PORTABLE_AND_MAPPED = 3  # the flags of pinned memory, for which CuPy has no names
 URGENT = -100  # a stream's priority, which CUDA clamps to the highest that it has
-# What the kernel tallies, as it begins: each thread's distance, then the first row that diverged.
+# The kernel's tally before a pass: each thread's distance, then the first tensor that diverged.
 BLANK = np.array([0] * THREADS + [-1], np.int32)
 
 
 class GpuPass(Pass):
-    """Native code queues its work through the driver, on a stream that the script never uses."""
+    """A pass whose GPU work native code queues, on a stream that the script never uses."""
 
     def __init__(self, stripes: Stripes, device: str) -> None:
         super().__init__(stripes)
@@ -54,7 +54,7 @@ class GpuPass(Pass):
 
 
 class StagedPass(GpuPass):
-    """Weights in host memory, and a center on a GPU."""
+    """A pass for weights in host memory and a center on a GPU, by a pinned copy of each stripe."""
 
     def __init__(self, stripes: Stripes, device: str) -> None:
         super().__init__(stripes, device)
@@ -62,7 +62,7 @@ class StagedPass(GpuPass):
 
 
 class KernelPass(GpuPass):
-    """Weights on a GPU, and a kernel that works straight on a center in GPU memory."""
+    """A pass for weights on a GPU, whose kernel works straight on a center in GPU memory."""
 
     def __init__(self, stripes: Stripes, device: str) -> None:
         super().__init__(stripes, device)
@@ -120,7 +120,7 @@ class KernelPass(GpuPass):
 
 
 class PinnedPass(KernelPass):
-    """The same kernel on the host center, which is pinned and mapped into the GPU."""
+    """A pass for weights on a GPU and a host center, which is pinned and mapped into the GPU."""
 
     def __init__(self, stripes: Stripes, device: str) -> None:
         super().__init__(stripes, device)

@@ -25,7 +25,7 @@ OUTWARD, BACK = 1, 2  # the seeds of the two patterns
 
 class Finding(msgspec.Struct, frozen=True):
     problem: str | None = None
-    bytes_per_second: float | None = None  # of center, through an exchange
+    bytes_per_second: float | None = None  # bytes of the center that are exchanged each second
 
     @classmethod
     def of(cls, error: Exception) -> "Finding":
@@ -33,7 +33,10 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 class Scratch:
-    """The owner's side. It has locks of its own, so it never delays training."""
+    """A small center that holds the first pattern, in the process that owns it.
+
+    It has locks of its own, so it never delays training.
+    """
 
     def __init__(self, location: str, name: str) -> None:
         self._name, size = name, CHECK_BYTES * max(len(locations.gpus(location)), 1)
@@ -42,7 +45,7 @@ class Scratch:
         self._transfer(Op.PUSH, _pattern(OUTWARD, size))
 
     def confirm(self, visit: Finding, device: str) -> Finding:
-        """The visitor's finding, unless what it wrote has not arrived."""
+        """Check that the pattern the visitor wrote has arrived, and if so return its finding."""
         if visit.problem:
             return visit
         found = np.empty(self.handle.size // 4, np.float32)
@@ -62,15 +65,16 @@ class Scratch:
 
 
 def visit(handle: Handle, device: str, weights_device: str) -> Finding:
-    """The other side, as a worker on `device` whose weights lie on `weights_device`."""
+    """Check the pattern in another process's scratch center, and write the second one.
+
+    It reaches the center as a worker on `device` does, with weights on `weights_device`.
+    """
     try:
         with contextlib.ExitStack() as held:
             center = Center.open(handle, Locks().initialise(), device)
             held.callback(center.close)
-            if handle.on_host:
-                shared_memory.remove(
-                    handle.keys[0].decode()
-                )  # so that a killed owner leaves nothing
+            if handle.on_host:  # removed now, so that a killed owner leaves nothing behind
+                shared_memory.remove(handle.keys[0].decode())
             walk = center.make_pass(weights_device, lambda: None)
             held.callback(walk.close)
             walk.bind(flat_rows(weights := walk.allocate(handle.size), handle.size))
@@ -91,7 +95,7 @@ def flat_rows(address: int, size: int) -> NDArray[np.int64]:
 
 
 def _pattern(seed: int, size: int) -> NDArray[np.float32]:
-    """Different at every position, so that misplaced data shows as well as lost data."""
+    """Values that differ at every position, so that misplaced data shows as well as lost data."""
     return np.random.default_rng(seed).standard_normal(size // 4, np.float32)
 
 

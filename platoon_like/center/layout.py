@@ -53,7 +53,7 @@ class Tensor(msgspec.Struct, frozen=True):
         return self.dtype in FLOATS and self.role is Role.TRAINED
 
     def widened(self) -> "Tensor":
-        """As the center holds it: 16-bit floats are float32 there."""
+        """This tensor as the center holds it, where 16-bit floats are float32."""
         return msgspec.structs.replace(self, dtype="float32") if self.dtype in NARROW else self
 
     def __str__(self) -> str:
@@ -87,16 +87,17 @@ class Layout(msgspec.Struct, frozen=True):
         return Layout(tuple(tensor.widened() for tensor in self.tensors), self.frozen)
 
     def anchor_bytes(self, roles: Collection[Role]) -> list[int]:
-        """The room for each tensor's x₀, if the tensors that have these roles are to keep one."""
+        """The bytes that each tensor's anchor x₀ needs. Only floats with these roles keep one."""
         return [
             _aligned(tensor.center_bytes) * (tensor.dtype in FLOATS and tensor.role in roles)
             for tensor in self.tensors
         ]
 
     def rows(self, addresses: Sequence[int], anchors: Sequence[int] = ()) -> NDArray[np.int64]:
-        """The table that a pass works from, for weights at these addresses (see Row).
+        """The table that a pass works from, for weights at these addresses.
 
-        It leaves alone a tensor whose address is 0.
+        It has one `Row` (see native/region.h) for each tensor. A pass leaves alone a tensor whose
+        address is 0.
         """
         rows, begin = [], 0
         anchors = anchors or [0] * len(addresses)
@@ -108,7 +109,7 @@ class Layout(msgspec.Struct, frozen=True):
         return np.array(rows, np.int64)
 
     def difference(self, center: "Layout") -> str | None:
-        """The first tensor that is not as in `center`, in words."""
+        """Describe the first tensor in which this layout differs from the center's."""
         pairs = (
             *zip_longest(self.tensors, center.tensors),
             *zip_longest(self.frozen, center.frozen),

@@ -10,7 +10,7 @@ CANCELLED = 1 << 31  # as in barrier.h
 
 
 class Locks(ctypes.Structure):
-    """They lie in memory that all who pass over the center share."""
+    """The stripes' locks and the gate, laid out in memory that all users of the center share."""
 
     _fields_ = (
         ("stripes", native.Lock * MAX_STRIPES),
@@ -28,11 +28,15 @@ class Locks(ctypes.Structure):
         native.pass_turn(ctypes.addressof(self.gate), ticket)
 
     def count_pass(self) -> None:
-        """A pass of gradients has finished. It no longer counts after a cancellation."""
+        """Count one finished pass of gradients, unless the count has been cancelled."""
         native.count_pass(ctypes.addressof(self.gate))
 
     def await_passes(self, count: int) -> bool | None:
-        """Whether that many have finished before any cancellation. None after a long wait."""
+        """Wait for `count` passes of gradients to finish.
+
+        Returns True if they have, False if a cancellation came first, and None after a tenth of a
+        second with neither.
+        """
         passes = native.await_passes(ctypes.addressof(self.gate), count)
         if passes & ~CANCELLED >= count:
             return True
@@ -43,12 +47,12 @@ class Locks(ctypes.Structure):
         return bool(self.gate.passes & CANCELLED)
 
     def cancel_passes(self) -> int:
-        """Returns how many have finished."""
+        """Freeze the count of finished passes, wake whoever waits for it, and return it."""
         native.cancel_passes(ctypes.addressof(self.gate))
         return int(self.gate.passes & ~CANCELLED)
 
     def reset_passes(self) -> None:
-        """Only while nobody is averaging gradients."""
+        """Start the count of passes afresh. Nobody may be averaging gradients meanwhile."""
         self.gate.passes = self.gate.summing = 0
 
 
@@ -62,9 +66,9 @@ class Counter(ctypes.Structure):
         return int(self._gate.turn)
 
     def advance(self, current: int) -> None:
-        """Move on to the next, unless another process has already."""
+        """Add one to the counter if it is still `current`, which another process may have done."""
         native.pass_turn(ctypes.addressof(self), current % 2**32)
 
     def wait_for(self, value: int) -> bool:
-        """False after a tenth of a second."""
+        """Wait for the counter to equal `value`. Returns False after a tenth of a second."""
         return bool(native.wait_for_turn(ctypes.addressof(self), value % 2**32))

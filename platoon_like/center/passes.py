@@ -24,14 +24,15 @@ from platoon_like.center.rules import Rule
 IN_FLIGHT = 2
 CACHE_BYTES = 32 << 20
 
-# Takes a pass's Stamps (see walk.h), and whether it was made in the background.
+# An observer gets a pass's Stamps (see walk.h), and whether the pass ran in the background.
 Observer = Callable[[Iterable[list[float]], bool], None]
-# Updates the trained tensors in the center's bytes [begin, end), given the address of the first.
+# An update changes the trained tensors in the center's bytes [begin, end). Its arguments are
+# `begin`, `end` and the address of byte `begin`.
 Update = Callable[[int, int, int], None]
 
 
 class Turn(msgspec.Struct, frozen=True):
-    """A worker's place in a round: its ticket to the first stripe, and which of how many it is."""
+    """A worker's place in a round: its ticket at the gate, and its position among `count`."""
 
     ticket: int
     position: int
@@ -46,12 +47,12 @@ class Stripes:
     """
 
     shards: Sequence[int]  # their addresses
-    size: int  # of the center, in all shards together
+    size: int  # the center's bytes, in all shards together
     stripe_bytes: int
-    locks: int
+    locks: int  # the address of the first stripe's lock
     check: Callable[[], None]
     gate: int = 0
-    planes: int = 1  # one after another in each shard
+    planes: int = 1  # model-sized buffers, which lie one after another in each shard
     in_flight: int = IN_FLIGHT  # the stripes that are queued on a GPU at once
 
     @property
@@ -64,7 +65,7 @@ class Stripes:
 
 
 def plane_bytes(size: int, stripe_bytes: int, shards: int) -> int:
-    """In each shard. They are dealt the stripes in turn."""
+    """The bytes that one plane takes in each shard. Stripes are dealt to the shards in turn."""
     return size if shards == 1 else -(-size // (stripe_bytes * shards)) * stripe_bytes
 
 
@@ -79,7 +80,7 @@ class Pass:
         self.locate(stripes.shards)
         state.stripe_bytes, state.exceeds_cache = stripes.stripe_bytes, stripes.size > CACHE_BYTES
         self.address = ctypes.addressof(state)
-        self.measuring = False  # the distance costs a GPU a little, and the CPU nothing
+        self.measuring = False  # whether a GPU sums Σ(x − c)²; on the CPU that is free
         self._observer: Observer | None = None
         self._held: list[object] = []
 
@@ -105,7 +106,10 @@ class Pass:
         state.m_plane = rule.momentum_plane
 
     def allocate_anchors(self, sizes: Sequence[int]) -> list[int]:
-        """An address for each of `Layout.anchor_bytes`, or none at all if they are all 0."""
+        """Allocate anchors of the sizes from `Layout.anchor_bytes`, and return their addresses.
+
+        A size of 0 gets the address 0. If all the sizes are 0, the list is empty.
+        """
         if not any(sizes):
             return []
         starts = itertools.accumulate(sizes, initial=self.allocate(sum(sizes)))
@@ -120,7 +124,10 @@ class Pass:
         plane: int = 0,
         update: Update | None = None,
     ) -> int | None:
-        """Make one pass, with `plane` as the center. Returns the first row that has diverged."""
+        """Make one pass, with `plane` as the center.
+
+        Returns the index of the first tensor that has diverged, if any.
+        """
         self.arm(op, alpha, key, turn, plane)
         state, stripe_bytes = self.state, self.stripes.stripe_bytes
         state.by_caller = update is not None
@@ -140,7 +147,7 @@ class Pass:
         return self.conclude()
 
     def arm(self, op: Op, alpha: float, key: int, turn: Turn | None = None, plane: int = 0) -> None:
-        """What comes before a pass's first stripe."""
+        """Set up the state for a new pass, before its first stripe."""
         state = self.state
         state.op, state.alpha, state.key, state.c_plane = op, alpha, key, plane
         state.ticket, state.diverged = turn.ticket if turn else -1, -1
@@ -152,13 +159,13 @@ class Pass:
             self._stamps.fill(0)
 
     def conclude(self, background: bool = False) -> int | None:
-        """What comes after a pass's last stripe. Returns the first row that has diverged."""
+        """Wind up a finished pass. Returns the index of the first tensor that diverged, if any."""
         if self._observer:
             self._observer(self._stamps.tolist(), background)
         return None if self.state.diverged < 0 else int(self.state.diverged)
 
     def settle(self, stream: int | None = None) -> None:
-        """Wait for all that is queued on the weights' device, or on one stream, before `run`."""
+        """Wait for the work that is queued on the weights' device, or only on one `stream`."""
 
     def follow(self, stream: int) -> None:
         """Make the next pass wait for what is now queued on a CUDA stream, and return at once."""
@@ -168,11 +175,11 @@ class Pass:
         ctypes.memmove(destination, source, size)
 
     def array(self, address: int, size: int, dtype: str) -> Any:
-        """A flat array on that many bytes, which the weights' device can reach."""
+        """A flat array over `size` bytes at `address`, which the weights' device must reach."""
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)).view(dtype)
 
     def allocate(self, size: int) -> int:
-        """The address of memory on the weights' device, which lasts as long as the pass."""
+        """The address of new memory on the weights' device, which lasts as long as this object."""
         self._held.append(array := np.zeros(size + ALIGNMENT, np.uint8))
         return array.ctypes.data + -array.ctypes.data % ALIGNMENT
 

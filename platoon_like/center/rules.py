@@ -1,4 +1,4 @@
-"""The rules. Each is a line here, and its updates are in native/rules.h."""
+"""The built-in rules. Each is a line here, and its updates are in native/rules.h."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,11 @@ from platoon_like.center.native import Op, Role
 
 @dataclass(frozen=True)
 class Rule:
-    """A synchronous rule's `op` only sums into the spare center. The round's last worker applies
-    `closing` in its place, and every worker applies `after` once the round is committed.
+    """Which updates an exchange applies, and what memory they need.
+
+    An asynchronous rule has only `op`. A synchronous rule's `op` only sums into the spare center.
+    The round's last worker applies `closing` in its place, and every worker applies `after` once
+    the round is committed.
     """
 
     op: Op
@@ -28,30 +31,42 @@ class Rule:
 
     @property
     def corrected(self) -> bool:
-        """Whether other machines correct the center. The sum of that takes the momentum's plane."""
+        """Whether joins with other machines correct the center.
+
+        The sum of those corrections is kept in the momentum's plane.
+        """
         return self.op is Op.CORRECTED_EXCHANGE
 
     @property
     def anchored(self) -> bool:
-        """Whether a worker keeps a copy of what it last pulled."""
+        """Whether a worker keeps an anchor x₀, which is a copy of what it last pulled."""
         return self.op is Op.DOWNPOUR
 
     @property
     def anchored_roles(self) -> set[Role]:
-        """The tensors that keep an x₀. In a synchronous round the center serves as a buffer's."""
+        """The roles of the tensors for which a worker keeps an anchor x₀.
+
+        A synchronous rule needs none, since the center itself serves as a buffer's anchor.
+        """
         if self.synchronous:
             return set()
         return {Role.BUFFER, Role.TRAINED} if self.anchored or self.corrected else {Role.BUFFER}
 
     def anchoring(self, to_center: bool) -> Op:
-        """What sets x₀ once a worker's weights have been replaced, by the center or by others."""
+        """The update that resets x₀ after a worker's weights were replaced.
+
+        `to_center` says whether they were replaced by the center, and not by other weights.
+        """
         if not self.corrected:
             return Op.ANCHOR
         return Op.ANCHOR_CORRECTED if to_center else Op.ANCHOR_UNCORRECTED
 
     @property
     def after_plane(self) -> int:
-        """A recoil is from the center before the round, which the commit has made the spare."""
+        """The plane that the update `after` reads as its center.
+
+        A recoil needs the center from before the round, which the commit has made the spare.
+        """
         return int(self.after is Op.RECOIL)
 
     @property
@@ -60,7 +75,7 @@ class Rule:
 
     @property
     def momentum_plane(self) -> int:
-        """It follows the center, and the center's spare if there is one."""
+        """The index of the momentum's plane, which follows the center and any spare center."""
         return 1 + self.has_spare
 
     def planes(self, momentum: float) -> int:

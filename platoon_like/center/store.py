@@ -23,7 +23,7 @@ class Handle(msgspec.Struct, frozen=True):
 
     location: str  # as in hardware/location.py
     size: int
-    keys: list[bytes]  # the name of the one segment that has all host shards, or CUDA IPC handles
+    keys: list[bytes]  # one segment's name for all host shards, or an IPC handle for each on a GPU
     planes: int  # equal parts of `size`: the center itself, then what its rule needs
     stripe_bytes: int
 
@@ -43,7 +43,7 @@ class Handle(msgspec.Struct, frozen=True):
 
 class Memory(Protocol):
     addresses: list[int]  # of the shards
-    device: str  # through which this process reaches them
+    device: str  # the device through which this process reaches the shards
 
     def open_to(self, device: str) -> None: ...
 
@@ -58,7 +58,7 @@ class HostMemory:
         self.addresses = [first + k * handle.shard_bytes for k in range(len(handle.shards))]
 
     def open_to(self, device: str) -> None:
-        """A pass pins it for itself."""
+        """Do nothing: a GPU's pass pins the host memory for itself."""
 
 
 def stripe_bytes(location: str, size: int, mib: float | None = None) -> int:
@@ -66,7 +66,8 @@ def stripe_bytes(location: str, size: int, mib: float | None = None) -> int:
 
     On the host, short stripes keep waits short, but below 1 MiB they form a convoy when workers
     outnumber cores. On a GPU each stripe costs a launch and a wait, so they are few and large.
-    All shards get as many. On GPUs that is two at least, since a pass holds two stripes at once.
+    Every shard gets the same number of stripes. With several shards on GPUs that is two at least,
+    since a pass holds two stripes at once.
     """
     shards, on_gpus = len(locations.shards(location)), bool(locations.gpus(location))
     most, smallest = (8 * shards, 64 * MIB) if on_gpus else (MAX_STRIPES, MIB)
@@ -95,7 +96,7 @@ class Center:
         stripe_mib: float | None = None,
         nodes: Sequence[int] = (),
     ) -> "Center":
-        """Allocate it. The creator removes the segment `name`, which a host center uses.
+        """Allocate a center. If it is on the host, the caller must later remove the segment `name`.
 
         Host shards are dealt to the NUMA `nodes`, and a single one is interleaved over them.
         """

@@ -1,4 +1,4 @@
-"""Float32 copies of a model's 16-bit weights, for arithmetic that is not the native loops'."""
+"""Float32 copies of a model's 16-bit weights, for rules that are written in Python."""
 
 import ctypes
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from platoon_like.center.passes import Pass, Stripes
 
 
 class Widened:
-    """The copies are a center that nobody else sees, so passes convert and round as usual."""
+    """The float32 copies, held as a private center so that passes convert and round as usual."""
 
     def __init__(self, layout: Layout, device: str) -> None:
         self._places = [i for i, t in enumerate(layout.tensors) if t.trained and t.dtype in NARROW]
@@ -27,7 +27,7 @@ class Widened:
         self._pass.locate([self._address])
 
     def bind(self, addresses: Sequence[int]) -> list[int]:
-        """Takes those of all the model's tensors. Returns them with the copies' in their place."""
+        """Take all the model's tensors' addresses, and return them with the copies' swapped in."""
         rows, wide = self._layout.rows([addresses[place] for place in self._places]), [*addresses]
         self._pass.bind(rows)
         for place, begin in zip(self._places, rows[:, 1].tolist(), strict=True):
@@ -38,5 +38,5 @@ class Widened:
         self._pass.run(Op.PUSH)
 
     def write_back(self, key: int) -> None:
-        """With stochastic rounding, which `key` seeds."""
+        """Write the copies back to the weights, with stochastic rounding that `key` seeds."""
         self._pass.run(Op.EXCHANGE, 1.0, key)

@@ -18,21 +18,21 @@ T = TypeVar("T")
 class Affinity(msgspec.Struct, frozen=True):
     """One worker's share of the machine."""
 
-    cpus: tuple[int, ...]  # none: it is not pinned
+    cpus: tuple[int, ...]  # empty if the worker is not pinned
     threads: int
-    nodes: tuple[int, ...] = ()  # where those CPUs are
+    nodes: tuple[int, ...] = ()  # the NUMA nodes of those CPUs
     memory: tuple[int, ...] = ()  # the node to prefer, if there is one
 
 
 class Assignment(msgspec.Struct, frozen=True):
     affinities: list[Affinity]  # by rank
-    notes: list[str]  # a line for each way in which it falls short
+    notes: list[str]  # a line for the user on each way in which the placement falls short
 
 
 def assign(
     machine: Machine, devices: Sequence[str], cpus: str | Sequence[str] = "auto"
 ) -> Assignment:
-    """`cpus` is the config's run.cpus."""
+    """Give the worker on each of `devices` its share of the machine. `cpus` is `run.cpus`."""
     notes: list[str] = []
     shares: list[list[Core]]
     if cpus == "auto":
@@ -51,7 +51,7 @@ def assign(
 
 
 def center_nodes(machine: Machine, affinities: Sequence[Affinity]) -> tuple[int, ...]:
-    """The nodes for a host center: these workers', or none if one of them could be anywhere."""
+    """The NUMA nodes for a host center: these workers' nodes, or none if any is not pinned."""
     if not all(affinity.nodes for affinity in affinities):
         return ()
     return _for_memory(
@@ -129,7 +129,7 @@ def _cores_among(machine: Machine, cpus: set[int]) -> list[Core]:
 
 
 def _split(items: Sequence[T], parts: int) -> list[Sequence[T]]:
-    """Neighbours stay together, since they share caches."""
+    """Cut `items` into nearly equal parts. Neighbours stay together, since they share caches."""
     return [items[i * len(items) // parts : (i + 1) * len(items) // parts] for i in range(parts)]
 
 

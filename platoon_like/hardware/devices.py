@@ -6,7 +6,7 @@ from platoon_like.errors import UsageError
 from platoon_like.hardware import driver
 from platoon_like.hardware.machine import gpu_index
 
-CUDA_13_FROM = (7, 5)  # the compute capability, so not a V100's
+CUDA_13_FROM = (7, 5)  # the least compute capability for CUDA 13; a V100 has 7.0
 
 
 def default_devices(workers: int | None) -> list[str]:

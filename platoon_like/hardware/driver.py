@@ -21,14 +21,14 @@ TEXT_BYTES = 256
 
 @functools.cache
 def gpu_count() -> int:
-    """The visible GPUs."""
+    """The number of visible GPUs, which is 0 without a working driver."""
     count = c_int()
     failed = not version() or _library().cuInit(0) or _library().cuDeviceGetCount(byref(count))
     return 0 if failed else count.value
 
 
 def gpus() -> list[Gpu]:
-    """The visible GPUs, as yet without nodes and links."""
+    """Describe the visible GPUs, leaving their NUMA nodes and links for the caller to fill in."""
     return [_describe(_device(index)) for index in range(gpu_count())]
 
 

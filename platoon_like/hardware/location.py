@@ -14,10 +14,10 @@ def shards(location: str) -> list[str]:
 
 
 def gpus(location: str) -> list[str]:
-    """Each once. There are none in host memory, since shards are all of one kind."""
+    """The distinct GPUs that hold a shard. The list is empty for a center in host memory."""
     return [name for name in dict.fromkeys(shards(location)) if name != HOST]
 
 
 def nearest_device(location: str) -> str:
-    """For work on the whole center."""
+    """The device to use for work on the whole center: its first GPU, or else the CPU."""
     return next(iter(gpus(location)), "cpu")

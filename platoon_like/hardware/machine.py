@@ -31,14 +31,14 @@ class Link(msgspec.Struct, frozen=True):
 
     @property
     def quality(self) -> float:
-        """Only an order. Any link with peer access beats any without."""
+        """A score that only ranks links. Any link with peer access beats any without."""
         return len(Route) * self.peer + _RANKS[self.route] + self.nvlinks / (self.nvlinks + 1)
 
 
 class Gpu(msgspec.Struct, frozen=True):
     name: str
     uuid: str
-    bus: str  # as sysfs writes it
+    bus: str  # the PCI address, as sysfs writes it
     memory: int
     node: int | None = None
     exclusive: bool = False  # its compute mode admits one process at most
@@ -60,8 +60,8 @@ class Node(msgspec.Struct, frozen=True):
 class Machine(msgspec.Struct, frozen=True):
     nodes: tuple[Node, ...]
     gpus: tuple[Gpu, ...] = ()  # the visible ones, in CUDA's order
-    memory_nodes: tuple[int, ...] = ()  # those whose memory this process may use
-    no_memory_policy: str | None = None  # why none may be set
+    memory_nodes: tuple[int, ...] = ()  # the NUMA nodes whose memory this process may use
+    no_memory_policy: str | None = None  # why no NUMA memory policy may be set, if that is so
     cpu_quota: float | None = None  # a container's limit, in CPUs
 
     @property

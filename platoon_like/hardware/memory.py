@@ -15,7 +15,7 @@ from ctypes import c_long, c_ulong
 DEFAULT, PREFERRED, INTERLEAVE = 0, 1, 3
 MAX_NODES = 1024
 
-# The numbers of set_mempolicy and get_mempolicy.
+# The system call numbers of set_mempolicy and get_mempolicy.
 _SET, _GET = {"x86_64": (238, 239), "aarch64": (237, 236), "ppc64le": (261, 260)}.get(
     platform.machine(), (None, None)
 )
@@ -34,13 +34,13 @@ def obstacle() -> str | None:
 def prefer(nodes: Sequence[int]) -> str | None:
     """Take memory from one node, from several in turn or, given none, from the nearest.
 
-    Returns why not, if it is refused. A full node is no error: the pages then come from another.
+    Returns the reason if the system refuses. A full node is no error: pages then come from another.
     """
     mode = (DEFAULT, PREFERRED, INTERLEAVE)[min(len(nodes), 2)]
     mask = (c_ulong * (MAX_NODES // 64))()
     for node in nodes:
         mask[node // 64] |= 1 << node % 64
-    return _call(_SET, c_long(mode), mask, c_ulong(MAX_NODES + 1))  # it reads one bit fewer
+    return _call(_SET, c_long(mode), mask, c_ulong(MAX_NODES + 1))  # Linux reads one bit fewer
 
 
 def deal(nodes: Sequence[int], shards: int) -> list[Sequence[int]]:
@@ -52,7 +52,7 @@ def deal(nodes: Sequence[int], shards: int) -> list[Sequence[int]]:
 
 @contextlib.contextmanager
 def preferring(nodes: Sequence[int]) -> Iterator[None]:
-    """`prefer` for a while. With no nodes, or if it is refused, nothing changes."""
+    """Take memory from `nodes` inside the block. With none, or if refused, nothing changes."""
     with contextlib.ExitStack() as restore:
         if nodes and not prefer(nodes):
             restore.callback(prefer, ())

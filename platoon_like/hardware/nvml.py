@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 def _asking(question: Callable[Concatenate[Any, P], T]) -> Callable[P, T | None]:
-    """Gives a function pynvml as its first argument. It returns None if NVML cannot answer."""
+    """Wrap a function so that it gets pynvml first, and returns None if NVML cannot answer."""
 
     def ask(*arguments: P.args, **keywords: P.kwargs) -> T | None:
         with contextlib.suppress(ImportError):
@@ -54,7 +54,7 @@ def routes(nvml: Any, gpus: Sequence[Gpu]) -> Routes:
         with contextlib.suppress(nvml.NVMLError):
             status = nvml.nvmlDeviceGetP2PStatus(*pair, nvml.NVML_P2P_CAPS_INDEX_NVLINK)
             if status == nvml.NVML_P2P_STATUS_OK:
-                # With no link straight to the other, they all lead to it through switches.
+                # If no NVLink leads straight to the other GPU, all reach it through switches.
                 found[bus, other] = Route.NVLINK, ends[bus][other] or ends[bus].total()
     return found
 

@@ -13,7 +13,7 @@ OWN_THREADS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def before_exec(affinity: Affinity) -> None:
-    """For a child between fork and exec: it has one thread, and nobody to complain to."""
+    """Pin a child between fork and exec. It cannot report there, so failures are ignored."""
     if affinity.cpus:
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, affinity.cpus)
@@ -55,7 +55,7 @@ def limit_threads(count: int) -> None:
 
 
 def _pin_threads(cpus: set[int]) -> None:
-    """Until no new one appears: a thread not yet moved may start another meanwhile."""
+    """Pin all this process's threads, including any that an unpinned one starts meanwhile."""
     moved: set[int] = set()
     while threads := {int(task.name) for task in Path("/proc/self/task").iterdir()} - moved:
         for thread in threads:

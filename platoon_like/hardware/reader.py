@@ -11,7 +11,7 @@ from platoon_like.hardware.machine import Gpu, Link, Machine, Route
 
 
 def read_machine(*, gpus: bool, root: Path = Path("/"), allowed: Set[int] | None = None) -> Machine:
-    """Leave out the `gpus` for a run that has none: waking the driver can take seconds."""
+    """Describe this machine. Give `gpus=False` where possible: waking the driver takes seconds."""
     return Machine(
         nodes=sysfs.nodes(root, allowed or os.sched_getaffinity(0)),
         gpus=_gpus(root) if gpus else (),

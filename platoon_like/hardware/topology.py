@@ -6,16 +6,17 @@ from itertools import combinations, permutations, product
 from platoon_like.hardware import location
 from platoon_like.hardware.machine import Machine, Route, gpu_index
 
-# Training has yet to allocate gradients and two moments of the center's size when it is made.
+# The most of a GPU's free memory that the center may take. When it is made, training has yet to
+# allocate gradients and two moments, each of the center's size.
 CENTER_SHARE = 1 / 4
 
 
 def best_devices(
     machine: Machine, count: int, center: str | None = None, validator: str | None = None
 ) -> list[str]:
-    """The best-connected `count` GPUs: with the center's if it is named, without the validator's.
+    """The best-connected `count` GPUs, including any named `center` and not the `validator`'s.
 
-    A set is grown from each GPU in turn, since trying all sets is too slow beyond 16 of them.
+    A set is grown from each GPU in turn, since trying all sets is too slow beyond 16 GPUs.
     """
     spare = [name for index in range(len(machine.gpus)) if (name := f"cuda:{index}") != validator]
     if len(spare) < count:
@@ -97,7 +98,7 @@ def path(machine: Machine, device: str, center: str) -> str:
 
 
 def _merit(machine: Machine, devices: Sequence[str]) -> tuple[float, int, int, float]:
-    """The worst link counts most, then having CPUs nearby, then few sockets, then all links."""
+    """Rank a set of GPUs: by its worst link, then CPUs nearby, then few sockets, then all links."""
     qualities = [machine.link(*pair).quality for pair in permutations(devices, 2)]
     homes = [home for device in devices if (home := machine.home(device))]
     stranded, sockets = sum(not home.cores for home in homes), {home.socket for home in homes}

@@ -12,7 +12,7 @@ from platoon_like.errors import Error
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which then takes the place of `path`."""
+    """Yield a temporary path to write, which replaces `path` if the block succeeds."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         yield partial
@@ -39,7 +39,7 @@ def flush(path: Path) -> None:
 
 
 def size(path: Path) -> int:
-    """0 if it is not there."""
+    """A file's size in bytes, or 0 if it is not there."""
     try:
         return path.stat().st_size
     except OSError:

@@ -7,7 +7,10 @@ PATIENCE_SECONDS = 1
 
 
 class Output:
-    """A full pipe is waited for a second at first, and after that only while `must_wait()`."""
+    """A descriptor that may be a full pipe, which must not block its writer for good.
+
+    When it fills up, `has_room` waits for a second, and after that only while `must_wait()`.
+    """
 
     def __init__(self, descriptor: int, must_wait: Callable[[], bool] = lambda: False) -> None:
         self.descriptor, self._must_wait, self._stalled = descriptor, must_wait, False

@@ -35,11 +35,11 @@ class Process(msgspec.Struct, frozen=True):
         return _start_time(self.pid) == self.started
 
     def stopped(self) -> bool:
-        """Whether it is suspended, as by SIGSTOP."""
+        """Whether the process is suspended, as by SIGSTOP."""
         return _stat(self.pid)[:1] == [b"T"]
 
     def unreaped(self) -> bool:
-        """Whether it has ended, and its parent has yet to notice."""
+        """Whether the process has ended, and its parent has yet to notice."""
         return _stat(self.pid)[:1] == [b"Z"]
 
     def kill(self, number: signal.Signals = signal.SIGKILL) -> None:
@@ -48,7 +48,7 @@ class Process(msgspec.Struct, frozen=True):
                 os.kill(self.pid, number)
 
     def abort(self) -> None:
-        """End it by SIGABRT, at which `faulthandler` shows its stacks, with no core file."""
+        """Send SIGABRT, at which `faulthandler` shows the process's stacks. It dumps no core."""
         with contextlib.suppress(OSError):
             resource.prlimit(self.pid, resource.RLIMIT_CORE, (0, 0))
         self.kill(signal.SIGABRT)
@@ -62,7 +62,7 @@ class Process(msgspec.Struct, frozen=True):
         return [Process.of(pid) for pid in family[1:]]
 
     def signal_group(self, number: signal.Signals) -> None:
-        """Signal the group that it leads or led, unless its id has passed to someone else."""
+        """Signal the group that the process leads or led, unless another process now has its id."""
         if _start_time(self.pid) in (None, self.started):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, number)
@@ -100,7 +100,7 @@ def die_with_parent(number: signal.Signals) -> None:
 
 
 def is_a_thread_running(name: str) -> bool:
-    """Whether this process has one of that name that is on a CPU, or waits for one."""
+    """Whether this process has a thread of that name which is on a CPU, or waits for one."""
     for thread in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
             if f"({name}) R ".encode() in (thread / "stat").read_bytes():
@@ -121,7 +121,7 @@ def _pids() -> list[int]:
 
 
 def _start_time(pid: int) -> int | None:
-    """None once all the process's threads have ended, whether or not it has been reaped."""
+    """When a process started, or None once all its threads have ended, reaped or not."""
     if not (fields := _stat(pid)):
         return None
     state, threads, started = fields[0], int(fields[17]), int(fields[19])
@@ -129,7 +129,7 @@ def _start_time(pid: int) -> int | None:
 
 
 def _stat(pid: int) -> list[bytes]:
-    """The fields that follow the process's name, or none if it is gone."""
+    """The fields of /proc/PID/stat that follow the process's name, or none if it is gone."""
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError, PermissionError):

@@ -20,14 +20,15 @@ def create(
 ) -> mmap.mmap:
     """A new segment of zeros that only this user can open.
 
-    It has `size` bytes for each of `parts`, which are allocated within that context.
+    It has `size` bytes for each of `parts`. A part is a context manager, such as a NUMA policy,
+    within which its bytes are allocated.
     """
     size += -size % mmap.PAGESIZE
     segment = posix_ipc.SharedMemory(name, posix_ipc.O_CREX, mode=0o600)
     try:
-        fcntl.flock(segment.fd, fcntl.LOCK_SH)  # held with the mapping: see leftovers.py
+        fcntl.flock(segment.fd, fcntl.LOCK_SH)  # held with the mapping: see ipc/leftovers.py
         for index, part in enumerate(parts):
-            with part:  # or a segment that does not fit is a bus error at some later write
+            with part:  # allocate now, or a lack of room would be a bus error at a later write
                 os.posix_fallocate(segment.fd, index * size, size)
         return mmap.mmap(segment.fd, 0)
     except OSError as error:

@@ -13,7 +13,7 @@ _HERE = Path(__file__).parent
 
 
 class Op(enum.IntEnum):
-    """The updates in rules.h."""
+    """The updates that a pass can apply. rules.h defines them, in the same order."""
 
     PULL = 0
     PUSH = 1
@@ -27,7 +27,7 @@ class Op(enum.IntEnum):
     MEAN = 9
     ADD_GRADIENT = 10
     TAKE_GRADIENT = 11
-    PULL_SHARED = 12  # all but the local tensors
+    PULL_SHARED = 12  # pulls all but the local tensors
     JOIN = 13
     CORRECTED_EXCHANGE = 14
     ANCHOR_UNCORRECTED = 15

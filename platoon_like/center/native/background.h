@@ -10,7 +10,7 @@ struct Job {
     u32 done;    // stripes whose weights are final, or ENDED once no lock is held
 };
 
-// The thread's whole life.
+// The thread's main loop: it makes one pass for each order, until an order has no walk.
 extern "C" void serve(Job* job) {
     for (u32 served = 0;; ++served) {
         while (await_change(&job->orders, served) == served) continue;
@@ -24,7 +24,7 @@ extern "C" void serve(Job* job) {
     }
 }
 
-// Only when the previous order has ENDED.
+// Has the thread begin the job's pass. Call it only after the previous pass has ENDED.
 extern "C" void order(Job* job) {
     job->done = 0;
     publish(&job->orders, job->orders + 1);

@@ -17,8 +17,8 @@ extern "C" void cancel_passes(Gate* gate) {
     syscall(SYS_futex, &gate->passes, FUTEX_WAKE, INT_MAX);
 }
 
-// Returns the gate's word once that many have finished or it is cancelled, or after about a tenth
-// of a second.
+// Returns `gate->passes` once `count` passes have finished or the count is cancelled, or after
+// about a tenth of a second.
 extern "C" u32 await_passes(Gate* gate, u32 count) {
     for (double start = now();;) {
         u32 passes = __atomic_load_n(&gate->passes, __ATOMIC_SEQ_CST);

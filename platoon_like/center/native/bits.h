@@ -1,4 +1,4 @@
-// One bit an element, for float32 on a CPU. cluster/bits.py describes the code.
+// The coding of joins in one bit an element, for float32 on a CPU. cluster/bits.py describes it.
 
 constexpr int HALF = 32, CODED = 2 * HALF;
 

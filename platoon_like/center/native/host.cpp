@@ -88,7 +88,7 @@ extern "C" bool replace(i64* word, i64 old, i64 value) {
 }
 
 // Python makes its structs from this table, so their sizes and offsets cannot differ from ours.
-// Types have the codes of its `struct` module.
+// Types have the codes of Python's `struct` module.
 template <class T> constexpr char CODE = 0;
 template <class T> constexpr char CODE<T*> = 'P';
 template <> constexpr char CODE<i64> = 'q';

@@ -13,7 +13,7 @@ struct Gate {
     u32 passes;   // see barrier.h
 };
 
-constexpr timespec PATIENCE = {0, 100'000'000};  // after which a wait lets its caller look around
+constexpr timespec PATIENCE = {0, 100'000'000};  // a wait returns to its caller after this long
 constexpr double TEARDOWN_SECONDS = 5;
 constexpr int PIDFD_OPEN = 434;  // the system call, which older headers do not name
 

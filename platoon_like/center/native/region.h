@@ -13,12 +13,13 @@ struct Row {      // one tensor
     i64 anchor;  // the address of its x₀, which is the worker's own, or 0 if it has none
 };
 
+// A range of the center's bytes, and the update to apply there.
 // The center's memory is a few planes of the same layout: c, its spare, m, its spare. Committing
 // a round flips `side`, which swaps each with its spare. With no spares, m is plane 1.
 struct Region {
     const Row* rows;
     i64 row_count;
-    i64 center;  // the address of plane 0, were it all laid out as the bytes [begin, end) are
+    i64 center;  // where plane 0 would begin, if the whole of it lay around [begin, end)
     i64 plane_bytes;
     i64 side;
     i64 c_plane;

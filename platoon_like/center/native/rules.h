@@ -1,15 +1,15 @@
 // The updates of one element. rules.py says which of them each rule applies, and in what order.
 
-// __init__.py has the same.
+// __init__.py has the same Op.
 enum Op {
     PULL, PUSH, ANCHOR, EXCHANGE, DOWNPOUR, OFFER, RECOIL, SUM, OUTER, MEAN, ADD_GRADIENT,
     TAKE_GRADIENT, PULL_SHARED, JOIN, CORRECTED_EXCHANGE, ANCHOR_UNCORRECTED, ANCHOR_CORRECTED
 };
 
 struct Params {
-    double alpha;  // or what a gradient is multiplied by
+    double alpha;  // α or, in a pass of gradients, what a gradient is multiplied by
     double share;  // 1 / p
-    double share_so_far;  // 1 / the passes of its round up to this one
+    double share_so_far;  // 1 / n, in the nth pass of a round
     double outer_lr;
     double outer_momentum;
     u32 key;    // seeds the stochastic rounding
@@ -27,9 +27,9 @@ struct Element {
     Real c;                // the center
     Real spare;            // a synchronous round's sum, and at last the next center
     Real m;                // the outer momentum or, on several machines, the sum of corrections
-    Real spare_m;          // the next one
-    Real x0;               // what the worker last pulled or, of a buffer, held after an exchange
-    u32 counter;           // of the rounding noise
+    Real spare_m;          // the next m, until the round is committed
+    Real x0;               // the anchor: the last pull or, for a buffer, x after an exchange
+    u32 counter;           // picks this element's rounding noise
 };
 
 // What an update does about an element that is not finite.
@@ -92,8 +92,8 @@ struct Join : Update<F, X | C | M | X0, C | M, NOTHING> {
     }
 };
 
-// The workers would pull a corrected center back. So each first adds the corrections that it has
-// not had, and its x₀ is the sum of those that it has.
+// easgd on several machines. The workers would pull the center back after a join has corrected it.
+// So each first adds the corrections that it has not had, and its x₀ is the sum of those it has.
 template <class F>
 struct CorrectedExchange : Update<F, X | C | M | X0, X | C | X0> {
     static INLINE void update(Element<F>& e, const Params& k) {
@@ -104,13 +104,14 @@ struct CorrectedExchange : Update<F, X | C | M | X0, X | C | X0> {
     }
 };
 
-// Weights from a checkpoint have had none of them.
+// Sets x₀ for weights from a checkpoint, which have had none of the joins' corrections.
 template <class F>
 struct AnchorUncorrected : Update<F, 0, X0, NOTHING> {
     static INLINE void update(Element<F>& e, const Params&) { e.x0 = typename F::Center(0); }
 };
 
-// The center has had them all. It is taken here, since a join may come between any two passes.
+// Sets x₀ for weights from the center, which has had all the joins' corrections. It pulls the
+// center again as it does so, since a join may come between any two passes.
 template <class F>
 struct AnchorCorrected : Update<F, C | M, X | X0, NOTHING> {
     static INLINE void update(Element<F>& e, const Params&) { e.x = F::nearest(e.c), e.x0 = e.m; }
@@ -134,7 +135,7 @@ struct Offer : Update<F, X | C | SPARE, SPARE> {
     }
 };
 
-// Then xᵢ −= dᵢ, against the center from before the round and with the same rounding.
+// easgd-sync, after the commit: xᵢ −= dᵢ, against the old center and with the same rounding.
 template <class F>
 struct Recoil : Update<F, X | C, X> {
     static INLINE void update(Element<F>& e, const Params& k) { Recoil::shed(e, k); }
@@ -187,8 +188,8 @@ struct Merge : Update<F, X | C | X0, X | C | X0> {
     }
 };
 
-// The same in a synchronous round, which all begin with the center's buffers. If they have all
-// changed an element, the result is their mean.
+// Merges a buffer in a synchronous round, which all workers begin with the center's buffers. If
+// they have all changed an element, the result is their mean.
 template <class F>
 struct MergeIntoRound : Update<F, X | C | SPARE, SPARE> {
     static INLINE void update(Element<F>& e, const Params& k) {
@@ -199,7 +200,7 @@ struct MergeIntoRound : Update<F, X | C | SPARE, SPARE> {
     }
 };
 
-// The same between this machine's center and the others'.
+// Merges a buffer in a join, between this machine's center and the mean of all machines' centers.
 template <class F>
 struct JoinBuffer : Update<F, X | C | X0, C, NOTHING> {
     static INLINE void update(Element<F>& e, const Params&) {
@@ -208,7 +209,7 @@ struct JoinBuffer : Update<F, X | C | X0, C, NOTHING> {
     }
 };
 
-// These three call run.with<U>(params) for a tensor's update U.
+// Each of the three choose_ functions picks a tensor's update U, and calls run.with<U>(params).
 template <class F, class Run>
 INLINE void choose_for_trained(i64 op, const Params& k, Run& run) {
     bool momentum = k.outer_momentum != 0;

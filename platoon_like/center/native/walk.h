@@ -1,11 +1,11 @@
-// The walk over the stripes, hand over hand. Every pass is this one, on a CPU or a GPU.
+// The walk over the stripes, hand over hand. Every pass runs this code, on a CPU or a GPU.
 
 // When a pass began to wait for a stripe's lock, if it did; when it took it; and when it was done.
 struct Stamps {
     double asked, taken, done;
 };
 
-// For a pass whose weights or center are on a GPU. The driver's functions return 0 or an error.
+// What a pass needs if its weights or center are on a GPU. Driver functions return 0 or an error.
 struct Gpu {
     int (*cuCtxSetCurrent)(void* context);
     int (*cuLaunchKernel)(void* kernel, u32 blocks, u32, u32, u32 threads, u32, u32,
@@ -29,16 +29,16 @@ struct Walk {
     Lock* locks;
     Gate* gate;
     Gpu* gpu;        // null when all is in host memory
-    Stamps* stamps;  // zeros for each stripe, or null when nobody wants them
+    Stamps* stamps;  // one for each stripe, zeroed before a pass, or null if none are wanted
     i64 size, stripe_bytes, shard_count, planes, in_flight;
-    i64 ticket;                // -1 enters at any time
+    i64 ticket;                // its turn at the gate, or -1 to enter at any time
     i64 taken, started, done;  // stripes so far
     i64 offered;               // the address of the stripe that the caller is to update, or 0
     double waited, distance;
     int pid, diverged, error;
 };
 
-// Notes the first time that the pass gets there.
+// Records the time of a moment in a stripe's work, unless an earlier try has recorded it.
 static void stamp(Walk* walk, i64 stripe, double Stamps::*moment) {
     if (walk->stamps && !(walk->stamps[stripe].*moment)) walk->stamps[stripe].*moment = now();
 }
@@ -64,9 +64,9 @@ extern "C" bool take(Walk* walk, i64 stripe) {
     }
     walk->taken = stripe + 1;
     stamp(walk, stripe, &Stamps::taken);
-    // Read under the first lock, since a round that writes to this side cannot overtake then.
+    // `side` is read under the first lock, so no round that writes to that side can overtake.
     if (stripe == 0 && walk->gate) walk->region.side = walk->gate->side;
-    if (stripe == 0 && walk->region.op == ADD_GRADIENT) {  // they come in any order
+    if (stripe == 0 && walk->region.op == ADD_GRADIENT) {  // workers add in any order
         walk->region.params.first = !walk->gate->summing;
         walk->gate->summing = true;
     }
@@ -74,7 +74,7 @@ extern "C" bool take(Walk* walk, i64 stripe) {
     return true;
 }
 
-// Does nothing unless the pass holds that lock.
+// Drops the stripe's lock, if this process holds it.
 extern "C" void drop(Walk* walk, i64 stripe) {
     Lock& lock = walk->locks[stripe];
     if (lock.holder != walk->pid) return;
@@ -143,9 +143,9 @@ extern "C" void abandon(Walk* walk) {
     for (i64 stripe = 0; stripe < walk->taken; ++stripe) drop(walk, stripe);
 }
 
-// Returns false after a long wait for a lock, or with a stripe `offered`, to be called again or
-// abandoned. Otherwise the pass is over, perhaps with an `error`. `progress`, unless null, counts
-// the stripes that are done.
+// Runs or resumes a pass. It returns false after a long wait for a lock, or with a stripe
+// `offered`, and the caller must then call it again or abandon the pass. It returns true once the
+// pass is over, perhaps with an `error`. `progress`, unless null, counts the stripes that are done.
 //
 // A lock is dropped once its stripe is done and the next is locked. Up to `in_flight` stripes are
 // started before the oldest is waited for, which keeps a GPU busy.

@@ -52,8 +52,8 @@ INLINE bool update_block_quickly<Exchange<Float16>>(const ArraysOf<Exchange<Floa
 
 using TakeFloats = TakeGradient<Plain<float>>;
 
-// An ordinary store would first read from memory the gradient that it replaces. The lock's release
-// is the fence that these need.
+// Writes the mean gradient with streaming stores, since an ordinary store would first read from
+// memory the gradient that it replaces. The lock's release is the fence that such stores need.
 template <>
 INLINE bool update_block_quickly<TakeFloats>(const ArraysOf<TakeFloats>& at, i64 start,
                                              const Params& k, u32 counter, Sums& sums) {

@@ -23,7 +23,7 @@ TIMED_BYTES = 128 << 20
 class Probe:
     """Checks the path from each visitor to each of `locations`, in the background and in order.
 
-    A visitor that hangs or crashes fails at all later ones, so the safest should come first.
+    A visitor that hangs or crashes fails at all later locations, so the safest should come first.
     """
 
     def __init__(
@@ -34,7 +34,10 @@ class Probe:
         gpus: Mapping[str, Gpu] | None = None,
         seconds: float = VISIT_SECONDS,
     ) -> None:
-        """`nodes` are those for a host center. The contexts' memory is measured on `gpus`."""
+        """Start the probe. A host center goes on the NUMA `nodes`.
+
+        The memory that the helpers' CUDA contexts take is measured on `gpus`.
+        """
         prefix = f"/platoon-like-{os.getpid()}-{secrets.token_hex(8)}"
         self._job = Own([*locations], [*visitors], [*nodes], dict(gpus or {}), prefix, seconds)
         self._owner = Helper(self._job, locations[-1], leads_a_session=True)
@@ -42,7 +45,10 @@ class Probe:
         self._found: dict[str, Outcome] = {}
 
     def finish(self, model_bytes: int, most: int = TIMED_BYTES) -> None:
-        """Time the places that pass, as for such a model unless it is 0. Later calls do nothing."""
+        """Have the working locations timed for a model of `model_bytes`, or not timed if it is 0.
+
+        It does not wait for the result, and later calls do nothing.
+        """
         if not self._deadline:
             rounds = 2 * len(self._job.locations)
             self._deadline = time.monotonic() + rounds * self._job.seconds + VISIT_SECONDS
@@ -52,7 +58,7 @@ class Probe:
         return self._owner.has_ended or 0 < self._deadline < time.monotonic()
 
     def outcomes(self) -> dict[str, Outcome]:
-        """By location. It waits until the probe is done, so `finish` it first."""
+        """Wait until the probe is done, and return each location's outcome. Call `finish` first."""
         job, found = self._job, self._found
         while isinstance(answer := self._owner.answer(Outcome, self._deadline), Outcome):
             found[answer.location] = answer

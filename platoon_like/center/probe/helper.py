@@ -1,4 +1,4 @@
-"""A helper process, from outside. It is told and answers in lines of JSON."""
+"""Starting a probe's helper process, and talking to it in lines of JSON."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ POLL_SECONDS = 0.005
 
 
 class Helper:
-    """Its output goes to files, which cannot fill up as pipes do."""
+    """A running helper process. Its output goes to files, which cannot fill up as pipes do."""
 
     def __init__(self, job: Own | Visitor, who: str, leads_a_session: bool = False) -> None:
         self._who, self._answers = who, 0
@@ -50,7 +50,7 @@ class Helper:
             self._in.write(msgspec.json.encode(message) + b"\n")
 
     def answer(self, kind: type[T], deadline: float) -> T | Finding:
-        """Its next. Once it has ended or hung, a finding that says so."""
+        """Wait for the helper's next answer. If it has ended or hung, a finding says so instead."""
         while not self._failure:
             has_ended, lines = self.has_ended, _lines(self._out)[:-1]
             if len(lines) > self._answers:

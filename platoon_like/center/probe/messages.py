@@ -23,29 +23,32 @@ class Own(msgspec.Struct, frozen=True, tag=True):
     nodes: list[int]
     gpus: dict[str, Gpu]
     prefix: str
-    seconds: float  # for a visit
+    seconds: float  # the time limit of one visit
 
     @property
     def segments(self) -> list[str]:
-        """One for each visitor's scratch center, then the timed center's and that of its locks."""
+        """The names of all the shared memory that the probe may make.
+
+        There is one for each visitor's scratch center, then the timed center's, then its locks'.
+        """
         return [f"{self.prefix}-{index}" for index in range(len(self.visitors) + 2)]
 
 
 class Timing(msgspec.Struct, frozen=True):
-    """For the owner, once it is known what there is to time."""
+    """Tells the owner the model's size once it is known, and how much of it to time."""
 
     model_bytes: int
     timed_bytes: int
 
 
 class Check(msgspec.Struct, frozen=True, tag=True):
-    """For a visitor. → Finding"""
+    """Asks a visitor to check its path to a scratch center. It answers with a `Finding`."""
 
     handle: Handle
 
 
 class Race(msgspec.Struct, frozen=True, tag=True):
-    """For all visitors, who then exchange at once. → Finding"""
+    """Asks the visitors to time their exchanges, all at once. Each answers with a `Finding`."""
 
     handle: Handle
     locks: str
@@ -54,8 +57,8 @@ class Race(msgspec.Struct, frozen=True, tag=True):
 
 class Outcome(msgspec.Struct, frozen=True):
     location: str
-    findings: list[Finding]  # each visitor's or, once timed, those of the ones that train
-    contexts: dict[str, int] = {}  # the bytes that the helpers' take, on each GPU
+    findings: list[Finding]  # one for each visitor or, once timed, for each visitor that trains
+    contexts: dict[str, int] = {}  # the bytes that the helpers' CUDA contexts take on each GPU
 
     @property
     def problem(self) -> str | None:

@@ -21,7 +21,7 @@ LONG_STRIPE_MIB = 8
 
 
 def own(job: Own) -> Iterator[Outcome]:
-    """One for each location, and then a second for each that is timed."""
+    """Check every location and yield its outcome, then yield a second for each that is timed."""
     free = _free_memory(job)
     with contextlib.ExitStack() as held:
         visitors = [Helper(visitor, visitor.device) for visitor in job.visitors]
@@ -58,8 +58,10 @@ def _check(job: Own, visitors: list[Helper], location: str) -> list[Finding]:
 
 
 def _race(job: Own, visitors: list[Helper], location: str, timing: Timing) -> list[Finding]:
-    """The center has as many stripes as the model's would, since those decide who waits, unless
-    their launches would then take a larger share of the time.
+    """Time the exchanges of all training visitors at once, on a center at `location`.
+
+    That center has as many stripes as the model's would, since stripes decide who waits. It has
+    fewer if they would be so short that kernel launches took a larger share of the time.
     """
     *_, name, locks_name = job.segments
     size, share = timing.timed_bytes, timing.timed_bytes / timing.model_bytes
