@@ -1,7 +1,7 @@
-"""workers/finetune.py with two CPU workers, beside its DDP form under both torchruns.
+"""workers/finetune.py with two CPU ranks, under torchrun and under `platoon-like torchrun`.
 
 The learning rate is the argument, or else the best of RATES under torchrun on a seed of its own.
-They then take turns, seed by seed.
+The two commands then take turns, seed by seed.
 """
 
 import json
@@ -14,15 +14,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-SCRIPT = Path(__file__).parent.parent / "workers/finetune.py"
+SCRIPT = Path(__file__).resolve().parent.parent / "workers/finetune.py"
 RATES, TUNING_SEED, SEEDS = (0.01, 0.02, 0.04), 1, (2, 3, 4)
-DDP = (
-    "--standalone --nproc-per-node 2 {script} --ddp_backend gloo --ddp_find_unused_parameters false"
-)
 LAUNCHERS = {
-    "torchrun": f"-m torch.distributed.run {DDP}",
-    "platoon-like torchrun": f"-m platoon_like torchrun {DDP}",
-    "platoon-like run": "-m platoon_like run {script} --devices cpu,cpu --",
+    "torchrun": ["-m", "torch.distributed.run"],
+    "platoon-like torchrun": ["-m", "platoon_like", "torchrun"],
 }
 
 
@@ -33,12 +29,9 @@ class Result(NamedTuple):
 
 
 def train(launcher: str, rate: float, seed: int) -> Result:
-    lines = SCRIPT.read_text().splitlines(keepends=True)
-    kept = (line for line in lines if "torchrun" not in launcher or "platoon_like" not in line)
-    arguments = f"--use_cpu --output_dir out --learning_rate {rate} --seed {seed}"
-    command = f"{LAUNCHERS[launcher].format(script=SCRIPT.name)} {arguments}".split()
+    command = [*LAUNCHERS[launcher], "--standalone", "--nproc-per-node=2", str(SCRIPT)]
+    command += f"--use_cpu --output_dir out --learning_rate {rate} --seed {seed}".split()
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, SCRIPT.name).write_text("".join(kept))
         began = time.perf_counter()
         done = subprocess.run(
             [sys.executable, *command], cwd=folder, capture_output=True, text=True
@@ -49,7 +42,7 @@ def train(launcher: str, rate: float, seed: int) -> Result:
         history = json.loads(Path(folder, "out/trainer_state.json").read_text())["log_history"]
     last = {key: value for entry in history for key, value in entry.items()}
     result = Result(seconds, last["train_runtime"], last["eval_loss"])
-    said = [line for line in done.stderr.splitlines() if "DDP" in line or "lockstep" in line]
+    said = [line for line in done.stderr.splitlines() if "DDP" in line]
     print(f"{launcher}, rate {rate}, seed {seed}: {result}", *said[-1:], file=sys.stderr)
     return result
 

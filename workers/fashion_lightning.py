@@ -1,12 +1,13 @@
 """The convolutional network of fashion.py, under Lightning's Trainer.
 
-platoon-like run workers/fashion_lightning.py -- [FOLDER]
+platoon-like torchrun --nproc-per-node 2 workers/fashion_lightning.py [FOLDER]
 
 FOLDER has the four gzipped IDX files. On Debian and Ubuntu, `apt install dataset-fashion-mnist`
-puts them in the default one.
+puts them in the default one. This is a plain DDP script, so torchrun itself runs it too.
 """
 
 import gzip
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
-
-import platoon_like
 
 folder = Path(sys.argv[1] if sys.argv[1:] else "/usr/share/datasets/fashion-mnist")
 
@@ -51,7 +50,8 @@ class Classifier(lightning.LightningModule):
 
     def validation_step(self, batch: list[Tensor]) -> None:
         images, labels = batch
-        self.log("accuracy", (self.layers(images).argmax(1) == labels).float().mean())
+        right = self.layers(images).argmax(1) == labels
+        self.log("accuracy", right.float().mean(), sync_dist=True)
 
     def configure_optimizers(self) -> dict[str, Any]:
         optimizer = torch.optim.SGD(self.parameters(), 0.03, momentum=0.9, nesterov=True)
@@ -62,7 +62,9 @@ class Classifier(lightning.LightningModule):
 
 best = ModelCheckpoint(monitor="accuracy", mode="max")
 trainer = lightning.Trainer(
-    strategy=platoon_like.lightning.ElasticStrategy(),
+    strategy="ddp",
+    devices=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),  # torchrun sets both variables
+    num_nodes=int(os.environ.get("GROUP_WORLD_SIZE", 1)),
     max_epochs=6,
     callbacks=[best],
     default_root_dir="runs",

@@ -1,9 +1,9 @@
 """Fine-tunes distilgpt2 with LoRA, through Hugging Face's Trainer.
 
-platoon-like run workers/finetune.py -- --text novel.txt --max_steps 300
+platoon-like torchrun --nproc-per-node 2 workers/finetune.py --text novel.txt --max_steps 300
 
 It takes any of the TrainingArguments. Without --text, it learns Python's language reference.
-Without the lines that name platoon_like, this is a script for torchrun.
+This is a plain DDP script, so torchrun itself runs it too.
 """
 
 import sys
@@ -15,9 +15,6 @@ import peft
 import torch
 import transformers
 
-import platoon_like
-
-worker = platoon_like.Worker()
 HELD_OUT = 64  # passages
 DEFAULTS = {
     "output_dir": "runs/finetuned",
@@ -30,6 +27,8 @@ DEFAULTS = {
     "save_steps": 50,
     "logging_steps": 10,
     "load_best_model_at_end": True,
+    "ddp_find_unused_parameters": False,
+    "use_cpu": not torch.cuda.is_available(),  # else ranks without a GPU form no process group
 }
 
 
@@ -67,7 +66,6 @@ model = peft.get_peft_model(pretrained, peft.LoraConfig(task_type="CAUSAL_LM", f
 trainer = transformers.Trainer(
     model, args, train_dataset=passages[HELD_OUT:], eval_dataset=passages[:HELD_OUT]
 )
-platoon_like.huggingface.prepare(trainer, worker)
-trainer.train()
+trainer.train(args.resume_from_checkpoint)
 trainer.save_model()
 trainer.save_state()

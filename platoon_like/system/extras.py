@@ -5,8 +5,6 @@ import importlib.util
 from platoon_like.errors import UsageError
 
 _MODULES = {
-    "huggingface": ("transformers", "accelerate"),
-    "lightning": ("lightning",),
     "report": ("matplotlib", "jinja2"),
     "sweep": ("matplotlib", "jinja2", "optuna"),
     "tensorboard": ("tensorboard",),

@@ -191,8 +191,7 @@ class Worker:
         self._participant.attached("finish")
         if load not in ("center", "best"):
             raise Error(f'finish() loads "center" or "best", not {load!r:.80}')
-        self._participant.stop_training()
-        return self._participant.await_the_end(load_best=load == "best")
+        return self._participant.finish(load_best=load == "best")
 
     def close(self) -> None:
         """Hand in the last steps and leave without waiting. It runs by itself at exit."""

@@ -38,9 +38,7 @@ def attach(
     require_device(survey := model.survey(), connection.device)
     check_path(connection, survey)
     rate = optimizers.rate if optimizers else None
-    paced = given.evaluates is not None
-    validates = given.validate is not None or bool(given.evaluates)
-    request = messages.Attach(connection.rank, survey.layout, validates, rate, paced)
+    request = messages.Attach(connection.rank, survey.layout, given.validate is not None, rate)
     attached: messages.Attached = connection.ask(request, messages.Attached)
     center = Center.open(attached.handle, connection.block.locks, connection.device)
     replica = kind(connection, settings, model, survey, center)

@@ -23,9 +23,8 @@ class Attachments:
     schedules: list[Schedule]
     objects: dict[str, Any]  # to checkpoint
     followers: list[Callable[[], None]]  # to call after each step
-    validate: Validate | None = None
-    rule: UserRule | None = None
-    evaluates: bool | None = None  # whether the trainer does, if the script has one
+    validate: Validate | None
+    rule: UserRule | None
 
 
 class Arguments(NamedTuple):
@@ -50,7 +49,7 @@ class Arguments(NamedTuple):
             raise Error("on_validation would never be called; pass validate=function too")
         optimizers, schedulers = _listed(optimizer), _listed(scheduler)
         state = checked_state(state, schedulers)
-        adapted = frameworks.adapt(model, optimizers, state.values(), checked_local(local))
+        adapted = frameworks.adapt(model, optimizers, state.values(), _checked_local(local))
         schedules = [
             schedule_for(given, optimizers, validate is not None, connection, epochs)
             for given in schedulers
@@ -62,7 +61,7 @@ class Arguments(NamedTuple):
         return Attachments(adapted, schedules, objects, followers, validate, rule)
 
 
-def checked_local(local: Any) -> list[str]:
+def _checked_local(local: Any) -> list[str]:
     if not all(isinstance(name, str) for name in _listed(local)):
         raise Error(f'local must be a list of names, like ["queue"], not {local!r:.80}')
     return _listed(local)

@@ -54,7 +54,6 @@ class Checkpointer:
         self._things, self._slot = things | replica.model.own_state(), connection.slot
         self._number = connection.block.checkpoint  # of the latest that it was asked for
         self._first_step = self._check_at = connection.slot.steps
-        self._deferring = self._deferred = False
         self._loaded: str | None = None  # the file that it has been restored from
         self._steps_saved = 0 if connection.restarts else self._first_step
 
@@ -75,24 +74,8 @@ class Checkpointer:
         if self._slot.steps > self._steps_saved:
             self.save()
 
-    @contextlib.contextmanager
-    def deferring(self) -> Iterator[None]:
-        """Leave any save to `save_if_deferred`, since some of the step's work is yet to come."""
-        self._deferring = True
-        try:
-            yield
-        finally:
-            self._deferring = False
-
-    def save_if_deferred(self) -> None:
-        if self._deferred:
-            self.save()
-
     def save(self) -> None:
         """Write its file for the next checkpoint. If that is an interruption's, exit afterwards."""
-        self._deferred = self._deferring
-        if self._deferred:
-            return
         connection, slot, weights = self._connection, self._slot, self._replica.copy_out()
         self._number, self._steps_saved = connection.block.checkpoint, slot.steps
         state = WorkerState(

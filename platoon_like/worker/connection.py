@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 import time
-import warnings
 from typing import Any
 
 import numpy as np
@@ -69,11 +68,6 @@ class Connection:
         return self._address.block.strip("/")
 
     @property
-    def leads(self) -> bool:
-        """Whether it is the one worker of the run that evaluates and saves for a trainer."""
-        return self.machines.leads and self.rank == self.block.lead
-
-    @property
     def rule(self) -> Rule:
         return self.machines.rule(self.config.sync)
 
@@ -89,30 +83,21 @@ class Connection:
     def tell(self, request: messages.Request) -> None:
         self._channel.tell(request)
 
-    def configure(self, defaults: dict[str, Any]) -> None:
-        """Give the run the script's values for keys that the user has left unset."""
-        self.ask(messages.Configure(self.rank, defaults))
-        self.config = self.run.read_config()
-
-    def misconfigured(self, text: str, fatal: bool = True) -> None:
+    def misconfigured(self, text: str) -> None:
         """The config does not suit the script."""
-        if fatal:
-            raise UsageError(text)
-        warnings.warn(text, stacklevel=1)
+        raise UsageError(text)
 
-    def set_seeds(self, offset: int = 0) -> None:
-        """A trainer's seed is an offset. It cannot replace run.seed, which a worker that starts
-        later must find as the first ones did.
-        """
-        self.data_seed: int = (self.config.run.seed + offset) % 2**32
+    def set_seeds(self) -> None:
+        """Derive the data's seed, which all workers share, and this worker's own."""
+        self.data_seed: int = self.config.run.seed % 2**32
         entropy = [self.data_seed, self.machines.rank(self.rank), self.restarts]
         self.seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
-    def require_same(self, name: str, digest: int, drawn: int = 0) -> None:
+    def require_same(self, name: str, digest: int) -> None:
         """In every worker. Only a process's first by each name is compared."""
         if name not in self._compared:
             self._compared.add(name)
-            self.ask(messages.Compare(self.rank, name, messages.Fingerprint(digest, drawn)))
+            self.ask(messages.Compare(self.rank, name, messages.Fingerprint(digest, 0)))
 
     def check(self) -> None:
         """Exit if the run has failed, was interrupted or has lost its controller.

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from platoon_like.center.native import Op
 from platoon_like.config import entries
@@ -44,10 +44,7 @@ class LoneConnection(Connection):
         )
         super().__init__(run, device)
 
-    def configure(self, defaults: dict[str, Any]) -> None:
-        super().configure({key: value for key, value in defaults.items() if key != "sync.rule"})
-
-    def misconfigured(self, text: str, fatal: bool = True) -> None:
+    def misconfigured(self, text: str) -> None:
         """It has no config that could name a metric."""
 
     def leave(self, problem: Problem | None, done: bool) -> bool:
@@ -75,8 +72,6 @@ class LoneExchanger(Asynchronous):
         self._replica.transfer(Op.PUSH)
         yield
 
-    holding_center = pausing
-
     def wind_up(self) -> None:
         self._replica.transfer(Op.PUSH)
         super().wind_up()
@@ -92,7 +87,7 @@ class LoneCheckpointer(Checkpointer):
 class LoneValidator(Validator):
     _best: Mapping[str, Bytes] = {}
 
-    def save_best(self, score: Score, weights: HostWeights) -> None:
+    def _save_best(self, score: Score, weights: HostWeights) -> None:
         self._best = {name: blob.data for name, blob in weights.blobs().items()}
 
     def _read_best(self) -> Mapping[str, Bytes]:

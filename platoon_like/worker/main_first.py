@@ -1,6 +1,7 @@
-"""Work that one worker does before the others, such as filling a cache."""
+"""Accelerate's `main_process_first`, for work such as filling a cache before the training."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Iterator
 
@@ -16,17 +17,25 @@ class MainFirst:
         self._connection, self._blocks = connection, 0
         self._closed = False
 
+    def install(self) -> None:
+        """To Accelerate each worker is the only process, so its own methods wait for nobody."""
+        if accelerate := sys.modules.get("accelerate"):
+            accelerate.PartialState.main_process_first = lambda _: self.block(local=False)
+            accelerate.PartialState.local_main_process_first = lambda _: self.block(local=True)
+            accelerate.PartialState.wait_for_everyone = lambda _: self.wait()
+
     def close(self) -> None:
-        """Once they train, they no longer do."""
+        """Stop waiting in blocks. Once training begins, workers no longer reach the same ones."""
         self._closed = True
 
     @contextlib.contextmanager
-    def block(self, local: bool = True) -> Iterator[bool]:
-        """The others wait until the lead has been through: this machine's if `local`, or else the
-        run's. Yields whether this worker is the first in it.
+    def block(self, local: bool) -> Iterator[None]:
+        """Make the other workers wait until the lead has been through the block.
+
+        The lead is this machine's if `local`, and otherwise the first machine's.
         """
         if self._closed:
-            yield True
+            yield
             return
         connection, store = self._connection, self._connection.machines.store
         self._blocks += 1
@@ -36,10 +45,10 @@ class MainFirst:
         done = run.path / ".prepared" / f"{attempt}-{self._blocks}"
         done.parent.mkdir(exist_ok=True)
         # A listing, since NFS remembers a file's absence.
-        while (first := done not in done.parent.iterdir()) and not self._goes_first(local):
+        while done not in done.parent.iterdir() and not self._goes_first(local):
             connection.check()
             time.sleep(POLL_SECONDS)
-        yield first
+        yield
         done.touch()
 
     def wait(self) -> None:
@@ -49,4 +58,4 @@ class MainFirst:
 
     def _goes_first(self, local: bool) -> bool:
         connection = self._connection
-        return connection.rank == connection.block.lead if local else connection.leads
+        return connection.rank == connection.block.lead and (local or connection.machines.leads)

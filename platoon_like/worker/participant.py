@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from platoon_like.center.native import Op
 from platoon_like.errors import Error
@@ -37,7 +37,7 @@ from platoon_like.worker.validation import Validator
 
 UNATTACHED = (
     "the script trains a model that is not attached, and so trains it by itself; call "
-    "worker.attach() first or, under a trainer, use huggingface.prepare() or ElasticStrategy()"
+    "worker.attach() first or, for a trainer, start the script with `platoon-like torchrun`"
 )
 
 
@@ -68,18 +68,13 @@ class Participant:
         self.progress = Progress(connection, self.epochs)
         self.settings = LiveSettings(connection)
         frameworks.select(connection.device)
-        self.main_first, self.drawn = MainFirst(connection), frameworks.drawn_digest()
-        self._until_attached.callback(self.main_first.close)
         if connection.machines.size > 1:
-            frameworks.let_the_main_process_go_first(self.main_first)
+            (main_first := MainFirst(connection)).install()
+            self._until_attached.callback(main_first.close)
         if pytorch := frameworks.if_pytorch():
             self._until_attached.callback(pytorch.warn_of_steps(UNATTACHED))
         frameworks.seed(connection.config.run.seed)
         self._seeded_pytorch = "torch" in sys.modules
-
-    def configure(self, defaults: dict[str, Any]) -> None:
-        self.connection.configure(defaults)
-        self.settings = LiveSettings(self.connection)
 
     def attach(self, given: Attachments) -> None:
         connection, epochs, settings = self.connection, self.epochs, self.settings
@@ -110,19 +105,17 @@ class Participant:
         for follow in self.followers:
             follow()
 
-    def stop_training(self) -> None:
+    def finish(self, load_best: bool) -> bool:
+        """Stop training and wait for the run's end. Returns True in exactly one worker."""
         exchanger, replica = self.attached("finish"), self.parts.replica
         self.exchanger = self.sampler.exchanger = None
         self.sampler.expect_a_step()
         replica.resurvey()  # in full: writes to a frozen tensor's `.data` leave no trace
         exchanger.wind_up()
         self._end_phase()
-
-    def await_the_end(self, load_best: bool = False) -> bool:
-        """Once it has stopped training. Returns whether this worker is the chosen one."""
         chosen = self.parts.validator.serve()
         self.connection.check()
-        self.parts.replica.transfer(Op.PULL)
+        replica.transfer(Op.PULL)
         self.follow()
         if load_best:
             self.parts.validator.load_best()

@@ -4,12 +4,10 @@ import abc
 import inspect
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from platoon_like.config.schema import NEVER
-from platoon_like.errors import Error, UsageError
-from platoon_like.ipc.scores import Metrics
+from platoon_like.errors import Error
 from platoon_like.worker.connection import Connection
 from platoon_like.worker.data.epochs import Epochs
 from platoon_like.worker.results import results_from
@@ -45,34 +43,13 @@ class Schedule(abc.ABC):
     def _advance(self) -> None: ...
 
 
-class ByCount(Schedule):
-    """It takes `step` as many times as `count` says, and never goes past the scheduler's end."""
+class BySteps(Schedule):
+    """Keeps a scheduler at the run's step, and never takes it past its own end."""
 
-    def __init__(self, scheduler: Any, count: Callable[[], int], step: Callable[[], Any]) -> None:
-        super().__init__(scheduler)
-        self._count, self._take_step = count, step
-        self._last = _last_step(scheduler) - self._left_at
-
-    def can_load(self, state: dict[str, Any]) -> bool:
-        return False
-
-    def _advance(self) -> None:
-        target = min(self._count(), self._last)
-        if self._position == 0 < target:  # PyTorch warns if this optimizer has not stepped yet
-            with warnings.catch_warnings(action="ignore"):
-                self._step()
-        while self._position < target:
-            self._step()
-
-    def _step(self) -> None:
-        self._take_step()
-        self._position += 1
-
-
-class BySteps(ByCount):
     def __init__(self, scheduler: Any, workers: int, epochs: Epochs) -> None:
-        self._workers, self._steps = workers, (steps := epochs.steps)
-        super().__init__(scheduler, lambda: min(steps.current, steps.planned), scheduler.step)
+        super().__init__(scheduler)
+        self._workers, self._steps = workers, epochs.steps
+        self._last = _last_step(scheduler) - self._left_at
 
     def can_load(self, state: dict[str, Any]) -> bool:
         """An epoch has another number of steps if the number of workers has changed."""
@@ -82,37 +59,25 @@ class BySteps(ByCount):
         workers = None if self._steps.are_the_budget else self._workers
         return super().state_dict() | {"workers": workers}
 
-
-class ByMetric(Schedule):
-    """It takes `step` with one metric of each periodic validation."""
-
-    def __init__(
-        self, scheduler: Any, connection: Connection, metric: str, step: Callable[[float], Any]
-    ) -> None:
-        super().__init__(scheduler)
-        self._connection, self._metric, self._take_step = connection, metric, step
-
     def _advance(self) -> None:
-        for result in results_from(self._connection, self._position):
-            self._position += 1
-            if result.periodic:
-                self._take(result.score.metrics)
+        target = min(self._steps.current, self._steps.planned, self._last)
+        if self._position == 0 < target:  # PyTorch warns if this optimizer has not stepped yet
+            with warnings.catch_warnings(action="ignore"):
+                self._step()
+        while self._position < target:
+            self._step()
 
-    def _take(self, metrics: Metrics) -> None:
-        if self._metric not in metrics:
-            raise UsageError(
-                f"the {self.name} follows {self._metric!r}, but the validation gives "
-                f"{', '.join(map(repr, metrics)) or 'nothing'}"
-            )
-        self._take_step(math.nan if (value := metrics[self._metric]) is None else value)
+    def _step(self) -> None:
+        self.scheduler.step()
+        self._position += 1
 
 
-class ByScores(ByMetric):
-    """Its metric is the config's."""
+class ByScores(Schedule):
+    """Steps a scheduler with `validation.metric` from each periodic validation."""
 
     def __init__(self, scheduler: Any, connection: Connection, epochs: Epochs) -> None:
-        super().__init__(scheduler, connection, connection.config.validation.metric, scheduler.step)
-        self._epochs = epochs
+        super().__init__(scheduler)
+        self._connection, self._epochs = connection, epochs
         self._rules, self._first_step = connection.config.validation, connection.slot.steps + 1
         mode = getattr(scheduler, "mode", self._rules.goal)
         if mode != self._rules.goal:
@@ -125,11 +90,11 @@ class ByScores(ByMetric):
     def _advance(self) -> None:
         if self._connection.slot.steps == self._first_step:
             self._warn_if_idle()
-        super()._advance()
-
-    def _take(self, metrics: Metrics) -> None:
-        if self._fits and self._metric in metrics:
-            super()._take(metrics)
+        for result in results_from(self._connection, self._position):
+            self._position += 1
+            if result.periodic and self._fits and self._rules.metric in result.score.metrics:
+                value = result.score.metrics[self._rules.metric]
+                self.scheduler.step(math.nan if value is None else value)
 
     def _warn_if_idle(self) -> None:
         if not (self._fits and (self._rules.every or self._epochs.used)):
@@ -149,7 +114,7 @@ def schedule_for(
         raise Error(f"scheduler= takes PyTorch's learning-rate schedulers, not a {name}")
     if not any(scheduler.optimizer.param_groups is other.param_groups for other in optimizers):
         raise Error(f"the {name} belongs to an optimizer that attach() was not given")
-    if not (needs := arguments_of_step(scheduler)):
+    if not (needs := _required_arguments_of_step(scheduler)):
         return BySteps(scheduler, connection.machines.size, epochs)
     if needs not in (["metrics"], ["metric"]):
         raise Error(
@@ -161,8 +126,7 @@ def schedule_for(
     return ByScores(scheduler, connection, epochs)
 
 
-def arguments_of_step(scheduler: Any) -> list[str]:
-    """Those that it cannot do without."""
+def _required_arguments_of_step(scheduler: Any) -> list[str]:
     given = inspect.signature(scheduler.step).parameters.values()
     return [p.name for p in given if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
 

@@ -29,24 +29,14 @@ class Validator:
     ) -> None:
         self._connection, self._epochs = connection, epochs
         self._replica, self._validate = replica, validate
-        self._chosen: bool | None = None
         self.able = validate is not None
 
     def serve(self) -> bool:
         """Validate on request until the run ends. Returns whether this worker is the chosen one."""
-        while task := self.await_task():
-            self.score(task, timed=False)
-        return bool(self._chosen)
-
-    def await_task(self) -> ValidationTask | None:
-        """For a worker that trains no more. None once the run has ended."""
-        if self._chosen is None:
-            idle = messages.Idle(self._connection.rank)
-            if not isinstance(answer := self._connection.ask(idle, ValidationTask | bool), bool):
-                task: ValidationTask = answer
-                return task
-            self._chosen = answer
-        return None
+        idle = messages.Idle(self._connection.rank)
+        while not isinstance(answer := self._connection.ask(idle, ValidationTask | bool), bool):
+            self.score(answer, timed=False)
+        return answer
 
     def score(self, task: ValidationTask, timed: bool) -> None:
         """Score a snapshot, save it if it is the best, and leave the worker as it was.
@@ -65,34 +55,30 @@ class Validator:
         ):
             self._epochs.validating = True
             try:
-                score = Score(examples, as_metrics(self._validate(model.user_model)))
+                score = Score(examples, _as_metrics(self._validate(model.user_model)))
             finally:
                 self._epochs.validating = False
-            if is_best := self.beats(score, task):
-                keep(functools.partial(self.save_best, score))
-        self.charge(start, timed)
+            if is_best := self._beats(score, task):
+                keep(functools.partial(self._save_best, score))
+        connection.slot.validation_seconds += (time.monotonic() - start) * timed
+        if connection.timeline:
+            connection.timeline.add(Kind.VALIDATE, start)
         connection.ask(messages.Validated(connection.rank, score, is_best, step, syncs))
 
-    def offer(self, insist: bool = False) -> ValidationTask | None:
+    def offer(self) -> ValidationTask | None:
         """The one that is due, unless another worker has it."""
-        offer = messages.OfferValidation(self._connection.rank, insist)
+        offer = messages.OfferValidation(self._connection.rank)
         task: ValidationTask | None = self._connection.ask(offer, ValidationTask | None)
         return task
 
-    def beats(self, score: Score, task: ValidationTask) -> bool:
+    def _beats(self, score: Score, task: ValidationTask) -> bool:
         rules = self._connection.config.validation
         if rules.metric not in score.metrics:
-            source = "the validate function returns" if self._validate else "the trainer gives"
             given = ", ".join(map(repr, score.metrics)) or "nothing"
-            text = f"validation.metric is {rules.metric!r}, but {source} {given}"
-            self._connection.misconfigured(text, fatal=self.able)
+            self._connection.misconfigured(
+                f"validation.metric is {rules.metric!r}, but the validate function returns {given}"
+            )
         return rules.beats(score.metrics.get(rules.metric), task.to_beat)
-
-    def charge(self, start: float, timed: bool) -> None:
-        """Note the time of the validation that has just ended."""
-        self._connection.slot.validation_seconds += (time.monotonic() - start) * timed
-        if self._connection.timeline:
-            self._connection.timeline.add(Kind.VALIDATE, start)
 
     def load_best(self) -> None:
         if not (saved := self._read_best()):
@@ -104,7 +90,7 @@ class Validator:
             return
         self._replica.copy_in(HostWeights(self._replica.layout, saved))
 
-    def save_best(self, score: Score, weights: HostWeights) -> None:
+    def _save_best(self, score: Score, weights: HostWeights) -> None:
         best.write(self._connection.run.best, score, weights)
 
     def _read_best(self) -> Mapping[str, Bytes]:
@@ -124,7 +110,7 @@ def as_number(value: Any, name: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def as_metrics(result: Any) -> Metrics:
+def _as_metrics(result: Any) -> Metrics:
     if not isinstance(result, Mapping):
         raise Error(
             f'the validate function must return a dict like {{"loss": 0.3}}, not {result!r:.80}'

@@ -1,6 +1,7 @@
 """The example scripts, on data small enough to learn in seconds."""
 
 import gzip
+import re
 
 import numpy as np
 import pytest
@@ -36,9 +37,10 @@ def test_fashion_learns_stripes(lab, network):
 def test_fashion_learns_stripes_under_lightning(lab):
     write_stripes(lab)
     script = ROOT / "workers/fashion_lightning.py"
-    process = lab.cli("run", script, "--run-dir", lab.dir, "--", lab.folder).ends()
-    assert lab.summary["best"]["metrics"]["accuracy"] > 0.9
-    assert process.out.count("test accuracy") == 1
+    flags = "--run-dir", lab.dir, "--standalone", "--nproc-per-node=2"
+    process = lab.cli("torchrun", *flags, script, lab.folder).ends()
+    (percent,) = re.findall(r"test accuracy ([\d.]+)%", process.out)
+    assert float(percent) > 90
 
 
 @pytest.mark.slow

@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,7 @@ LAYERS = [
     {"__main__"},
     {"cli"},
     {"__init__"},
-    {"client", "huggingface", "lightning"},
+    {"client"},
     {"launcher"},
     {"controller", "worker"},
     {"cluster"},
@@ -57,6 +59,11 @@ def test_a_layer_imports_only_from_those_below_it(part):
 def test_every_part_of_the_package_has_a_layer():
     parts = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
     assert {part.removesuffix(".py") for part in parts} == set(DEPTH)
+
+
+def test_importing_the_package_does_not_import_pytorch():
+    code = "import sys, platoon_like; print(*sys.modules)"
+    assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
 def test_no_modules_import_each_other():

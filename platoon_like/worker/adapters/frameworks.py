@@ -12,9 +12,6 @@ import numpy as np
 from platoon_like.errors import Error
 from platoon_like.worker.adapters.arrays import ArrayModel
 from platoon_like.worker.adapters.model import Model
-from platoon_like.worker.main_first import MainFirst
-
-UNUSED_POSITION = 623  # at least, of a Mersenne Twister that has just been seeded
 
 
 def adapt(model: Any, optimizers: list[Any], state: Iterable[Any], local: list[str]) -> Model:
@@ -39,17 +36,6 @@ def select(device: str) -> None:
         cuda.select(device)
     if (pytorch := if_pytorch()) and pytorch.has_gpus():
         pytorch.select(device)
-        if "transformers" in sys.modules:
-            from platoon_like.worker.adapters import transformers
-
-            transformers.select(device)
-
-
-def let_the_main_process_go_first(main_first: MainFirst) -> None:
-    if if_pytorch():
-        from platoon_like.worker.adapters import transformers
-
-        transformers.let_the_main_process_go_first(main_first)
 
 
 def load_state(thing: Any, state: Any) -> None:
@@ -83,18 +69,6 @@ def generator_digests() -> dict[str, int]:
     if pytorch := if_pytorch():
         digests["torch"] = pytorch.generator_digest()
     return digests
-
-
-def drawn_digest() -> int:
-    """Equal in two processes, unless they have drawn from generators that were seeded unalike."""
-    digests, pytorch = generator_digests(), if_pytorch()
-    numpy_state: Any = np.random.get_state(legacy=False)
-    used = {
-        "random": random.getstate()[1][-1] < UNUSED_POSITION,
-        "numpy.random": numpy_state["state"].get("pos", 0) < UNUSED_POSITION,
-        "torch": pytorch and pytorch.generator_was_used(),
-    }
-    return hash(tuple(digest for name, digest in digests.items() if used[name]))
 
 
 def random_state(device: str) -> dict[str, Any]:

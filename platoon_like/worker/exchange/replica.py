@@ -11,7 +11,7 @@ from platoon_like.center.layout import Layout
 from platoon_like.center.native import Op, Role
 from platoon_like.center.passes import Turn
 from platoon_like.center.store import Center
-from platoon_like.errors import LOCAL_IS_FOR, Error
+from platoon_like.errors import Error
 from platoon_like.run.weights import Blob, Bytes, HostWeights
 from platoon_like.worker.adapters.model import Gradients, Model, Survey
 from platoon_like.worker.connection import Connection
@@ -176,7 +176,7 @@ class Replica:
             raise Error(
                 f"the model changed after attach(): {difference}. Convert, load and resize it "
                 "before training begins. Frozen parameters must stay as they are, unless they "
-                f"are named in local=[...] of {LOCAL_IS_FOR}"
+                "are named in local=[...] of attach()"
             )
         if survey.device != self._survey.device:
             require_device(survey, self._connection.device)

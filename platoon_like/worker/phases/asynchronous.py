@@ -36,6 +36,7 @@ class Asynchronous(Exchanger):
 
     @contextlib.contextmanager
     def pausing(self) -> Iterator[None]:
+        """Surround a validation, during which the other workers keep moving the center."""
         # A signal may end the run during a long pause, and then what is unsent is lost.
         if self._connection.config.sync.kind.anchored:
             self.flush()

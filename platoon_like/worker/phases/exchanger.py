@@ -1,8 +1,7 @@
 """What a worker does alike in every phase."""
 
 import abc
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from platoon_like.center import native
@@ -36,8 +35,6 @@ class Parts(NamedTuple):
 class Exchanger(abc.ABC):
     """It counts steps, draws batches, and chooses when to exchange, to save and to validate."""
 
-    averages = False  # gradients
-
     def __init__(self, parts: Parts) -> None:
         self._connection, self._epochs, self._settings, self._replica = parts[:4]
         self._checkpointer, self._validator, self._reporter, self._batch, self._proceed = parts[4:]
@@ -46,11 +43,6 @@ class Exchanger(abc.ABC):
         self._changes_seen, self._syncs_seen, self._unsynced = -1, self._block.all_syncs, 0
         if timeline := self._connection.timeline:
             self.step = timeline.between(self.step)  # type: ignore[method-assign]
-
-    @property
-    def examples(self) -> int:
-        """The run's, as nearly as this worker can tell."""
-        return self._block.examples
 
     @abc.abstractmethod
     def step(self, examples: int, metrics: Mapping[str, Any]) -> None: ...
@@ -63,7 +55,7 @@ class Exchanger(abc.ABC):
             self._checkpointer.save()
 
     def average_gradients(self, given: object, examples: int | None) -> None:  # noqa: B027
-        """Unless the phase `averages`, there is nothing to do."""
+        """Only lockstep averages gradients, so the other phases do nothing here."""
 
     def close(self) -> None:  # noqa: B027
         """The phase is over for this worker."""
@@ -92,17 +84,6 @@ class Exchanger(abc.ABC):
         if self._unsynced:
             self.sync()
         self._replica.land()
-
-    @contextlib.contextmanager
-    def pausing(self) -> Iterator[None]:
-        """Around something long that the worker does between two steps, such as a validation."""
-        yield
-
-    @contextlib.contextmanager
-    def holding_center(self) -> Iterator[None]:
-        """Such a pause, with the center in the model."""
-        with self.pausing(), self._replica.holding_center():
-            yield
 
     def wind_up(self) -> None:
         """Hand in the last steps, and the state for the run's final checkpoint."""

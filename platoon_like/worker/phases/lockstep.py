@@ -3,7 +3,7 @@
 import contextlib
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from platoon_like.center.rules import RULES
@@ -28,8 +28,6 @@ MOST_SKIPS = 100  # in a row; a GradScaler finds its scale in far fewer
 class Lockstep(Rounds):
     """The workers take the same optimizer steps, so they hold the same weights."""
 
-    averages = True
-
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._next: Exchanger = self  # until a round ends the warm-up, in the middle of some call
@@ -44,10 +42,6 @@ class Lockstep(Rounds):
         self.pull()  # in place of any weights that it had of its own
         if self._optimizers:
             self._optimizers.before_each_step(self._before_optimizer)
-
-    @property
-    def examples(self) -> int:
-        return self._block.examples
 
     def proceed(self, proceed: Proceed) -> None:
         super().proceed(proceed)
@@ -75,10 +69,6 @@ class Lockstep(Rounds):
     def await_batches(self, before: int) -> bool:
         """If all have gradients left over, they must first take that step together."""
         return self._batch() is None and super().await_batches(before)
-
-    @contextlib.contextmanager
-    def holding_center(self) -> Iterator[None]:
-        yield  # the center lags behind the weights
 
     def average_gradients(self, given: object, examples: int | None) -> None:
         batch = self._batch()

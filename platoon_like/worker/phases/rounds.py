@@ -17,11 +17,6 @@ Task = ValidationTask | HandOver
 class Rounds(Exchanger):
     """Its examples count, and new settings hold, only from the end of a round."""
 
-    @property
-    def examples(self) -> int:
-        """It takes the others to be at its own pace."""
-        return int(self._block.examples + self._slot.unsynced_examples * self._block.workers)
-
     def proceed(self, proceed: Proceed) -> None:
         if proceed.pull:
             self.pull()

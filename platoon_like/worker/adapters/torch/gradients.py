@@ -2,8 +2,7 @@
 
 import contextlib
 import heapq
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -49,16 +48,3 @@ def gather(trained: Sequence[Trained], tensors: int) -> Gradients:
         return torch.stack([gradient.count_nonzero() for gradient in largest(count)]).tolist()
 
     return Gradients(addresses, unused, forget, aside, True, squares, used)
-
-
-@contextlib.contextmanager
-def unscaled(model: torch.nn.Module, scaler: Any) -> Iterator[None]:
-    """Each worker's GradScaler has a scale of its own, and will yet divide by it."""
-
-    def multiply(factor: float) -> None:
-        if factor != 1 and (found := [p.grad for p in model.parameters() if p.grad is not None]):
-            torch._foreach_mul_(found, factor)
-
-    multiply(1 / (scale := scaler.get_scale() if scaler else 1))
-    yield
-    multiply(scale)

@@ -43,11 +43,6 @@ def generator_digest() -> int:
     return torch.initial_seed()
 
 
-def generator_was_used() -> bool:
-    unused = torch.Generator().manual_seed(torch.initial_seed())
-    return not torch.equal(torch.get_rng_state(), unused.get_state())
-
-
 def warn_of_steps(text: str) -> Callable[[], None]:
     """Once optimizers have taken more than a trial would. Returns a function that ends that."""
     steps = itertools.count(1)

@@ -6,16 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-)
+from torch.utils.data import DataLoader, IterableDataset
 
-from platoon_like.errors import Error, UsageError
+from platoon_like.errors import Error
 from platoon_like.worker.adapters.torch.samplers import SamplerOrder
 from platoon_like.worker.adapters.torch.stream import Stream
 from platoon_like.worker.connection import Connection
@@ -24,18 +17,6 @@ from platoon_like.worker.data.epochs import Epochs
 from platoon_like.worker.data.orders import Order, Unshuffled
 from platoon_like.worker.data.sampler import Iteration, Sampler
 from platoon_like.worker.signals import heed_only_the_parent
-
-CARRIED_OVER = (
-    "collate_fn",
-    "generator",
-    "multiprocessing_context",
-    "num_workers",
-    "persistent_workers",
-    "pin_memory",
-    "prefetch_factor",
-    "timeout",
-    "worker_init_fn",
-)
 
 
 class Loader(Batches):
@@ -102,34 +83,6 @@ def make_loader(
     loader = Loader(sampler, order, dataset, batch_size, options)
     loader.sampler, loader.batch_sampler = own, batched
     return loader
-
-
-def from_data_loader(given: Any, deal: Callable[..., Any], always_shuffle: bool) -> Any:
-    """The same data through `deal`, which is `worker.loader`."""
-    if isinstance(given, Loader | Stream):
-        return given
-    if getattr(type(given), "__iter__", None) is not DataLoader.__iter__:
-        raise UsageError(
-            f"the training data comes from a {type(given).__name__}, whose batches cannot be "
-            "dealt among the workers; give the trainer one plain DataLoader"
-        )
-    options = {name: getattr(given, name) for name in CARRIED_OVER}
-    batches = given.batch_sampler
-    if isinstance(given.dataset, IterableDataset):
-        return deal(given.dataset, given.batch_size, drop_last=given.drop_last, **options)
-    if batches is None:
-        raise UsageError("the training DataLoader needs a batch_size or a batch_sampler")
-    if type(batches) is not BatchSampler:
-        return deal(given.dataset, batch_sampler=batches, **options)
-    sampler: Any = batches.sampler
-    shuffles = type(sampler) is RandomSampler and not sampler.replacement
-    if type(sampler) is DistributedSampler:  # the run divides the data itself
-        options["shuffle"] = sampler.shuffle
-    elif (shuffles or type(sampler) is SequentialSampler) and len(sampler) == len(given.dataset):
-        options["shuffle"] = shuffles or always_shuffle
-    else:
-        options["sampler"] = sampler
-    return deal(given.dataset, batches.batch_size, drop_last=batches.drop_last, **options)
 
 
 class _Indices:

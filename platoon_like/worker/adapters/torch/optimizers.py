@@ -31,7 +31,6 @@ class Optimizers:
         self.agreements: list[float] = []  # of their gradients with the other workers', lately
         self.shared_rates: list[float] | None = None  # for the next step, in place of their own
         self.averaged: set[int] = set()  # those whose gradients are the mean, and not yet used
-        self.averages_early = False  # before it is known that no backward pass will follow
         self._watches: list[torch.utils.hooks.RemovableHandle] = []
         self._began_without_eta = self._has_eta = False
 
@@ -103,7 +102,7 @@ class Optimizers:
             self._watches.pop().remove()
         for index, hooked in enumerate(self._attached):
             hooked.before_each_step(average and functools.partial(self._before, average, index))
-            if average and (len(self) > 1 or self.averages_early):
+            if average and len(self) > 1:
                 self._watch_gradients(index)
 
     def require_to_keep_exchanges(self) -> None:

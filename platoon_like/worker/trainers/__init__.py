@@ -1,1 +1,0 @@
-"""A worker inside a training loop that another library owns."""
