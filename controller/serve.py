@@ -14,11 +14,14 @@ parser = argparse.ArgumentParser(description="Serve a run whose workers are star
 parser.add_argument("-c", "--config", help="a TOML file")
 parser.add_argument("-n", "--workers", type=int, help="how many workers")
 parser.add_argument("--run-dir", required=True)
+parser.add_argument("--resume", action="store_true", help="continue the run in --run-dir")
 args = parser.parse_args()
 notes: list[object] = []
 
 try:
-    controller = platoon_like.Controller(args.run_dir, args.config, workers=args.workers)
+    controller = platoon_like.Controller(
+        args.run_dir, args.config, workers=args.workers, resume=args.resume
+    )
 
     @controller.command
     def note(payload: object) -> list[object]:

@@ -51,9 +51,11 @@ def _workers(summary: Summary) -> str:
         table.add_column(name, justify="right")
     table.add_column("metrics")
     for w in summary.workers:
+        marked = w.dead if summary.ended else w.absent  # in the end, all have left
+        metrics = f"({w.absent}) " * bool(marked) + describe(w.metrics)
         seconds = (w.train_seconds, w.sync_seconds, w.wait_seconds, w.validation_seconds)
         counts = map(str, (w.rank, w.pid, w.device, f"{w.steps:,}", f"{w.syncs:,}", w.restarts))
-        table.add_row(*counts, *(f"{value:.2f}" for value in seconds), describe(w.metrics))
+        table.add_row(*counts, *(f"{value:.2f}" for value in seconds), metrics)
     console = Console(markup=False, emoji=False, highlight=False, width=1000)
     with console.capture() as captured:
         console.print(table)

@@ -207,7 +207,7 @@ class Dispatcher(Coordinator):
             case messages.FirstStep():
                 member.has_stepped, self._settings.rate_is_used = True, request.uses_rate
                 self._data.budget_in_steps = request.budget_in_steps
-                self._reporter.first_step(request)
+                self._reporter.first_step(request, self._settings.among(self._machines.own))
                 self._reporter.advise(self._settings.sync)
                 caller.reply()
             case messages.Idle():

@@ -112,7 +112,7 @@ class End(Event):
     reason: str | None
 
 
-_Incident = Start | Set | WarmedUp | Returned | Loss | Warned
+_Incident = Start | Connected | Set | WarmedUp | Returned | Loss | Warned
 _Read = _Incident | Placement | FirstStep | Progress | Validation | Checkpoint
 
 

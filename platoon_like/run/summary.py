@@ -8,9 +8,10 @@ from platoon_like.config.settings import Settings
 from platoon_like.ipc.scores import Metrics, Score
 
 State = Literal["starting", "running", "finished", "interrupted", "failed"]
+Absence = Literal["dead", "restarting", "left"]
 
 
-class WorkerSummary(msgspec.Struct, frozen=True):
+class WorkerSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     """One rank's figures. The counts and times include the rank's earlier processes."""
 
     rank: int
@@ -26,6 +27,12 @@ class WorkerSummary(msgspec.Struct, frozen=True):
     distance: float | None  # of its weights from the center, just before a recent exchange
     staleness: int  # how many exchanges the other workers made between its latest two
     metrics: Metrics
+    absent: Absence | None = None  # why no process is at work in this rank
+
+    @property
+    def dead(self) -> bool:
+        """Whether the worker has died and nothing has taken its place, so its metrics are old."""
+        return self.absent == "dead"
 
     @property
     def seconds(self) -> float:

@@ -24,7 +24,8 @@ _USES = {"training": "train", "syncing": "sync", "waiting": "wait", "validating"
 def line(summary: Summary, pace: Pace) -> str:
     parts = [_pace(summary, pace)]
     parts += [f"{name} {score}" for name, score in _scores(summary)]
-    parts += [f"[{w.rank}] {_metrics(w.metrics)}" for w in summary.workers if w.metrics]
+    shown = (w for w in summary.workers if w.absent or w.metrics)
+    parts += [f"[{w.rank}] {w.absent or _metrics(w.metrics)}" for w in shown]
     return f"{summary.state}: " + "; ".join(parts)
 
 
@@ -101,7 +102,8 @@ def _workers(workers: list[WorkerSummary], rows: int) -> Table:
             *(_share(use, worker.shares[use]) for use in _USES),
             "" if worker.distance is None else number(worker.distance),
             str(worker.staleness),
-            f" {_metrics(worker.metrics)}",
+            f" {worker.absent or _metrics(worker.metrics)}",
+            style="red" if worker.dead else None,
         )
     if hidden := len(workers) - len(shown):
         table.add_row(f"+{hidden}", "more", style="dim")

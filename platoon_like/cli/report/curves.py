@@ -92,6 +92,8 @@ def _readings(runs: Sequence[History], name: str | None) -> Iterator[Series]:
     """A training metric, or else the distance: for each worker of one run, or each run's mean."""
 
     def read(worker: WorkerSummary) -> float | None:
+        if worker.dead:
+            return None
         return worker.distance if name is None else worker.metrics.get(name)
 
     if len(runs) > 1:

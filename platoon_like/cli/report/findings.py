@@ -39,7 +39,7 @@ def _losses(run: History) -> Iterator[str]:
         losses = [loss for loss in run.losses if loss.rank == rank]
         times = "once" if len(losses) == 1 else f"{len(losses)} times"
         fate = "was restarted" if losses[-1].restarted else "did not come back"
-        yield f"worker {rank} died {times} and {fate}: {losses[-1].cause}"
+        yield f"{run.name_of(rank)} died {times} and {fate}: {losses[-1].cause}"
 
 
 def _overheads(workers: list[WorkerSummary]) -> Iterator[str]:
@@ -79,7 +79,8 @@ def _drift(run: History) -> Iterator[str]:
     """The first quarter is left out: workers start on the center, so distances must rise."""
     quarters: list[list[float]] = [[], [], [], []]
     for point in run.progress:
-        if distances := [w.distance for w in point.workers if w.distance is not None]:
+        alive = (worker for worker in point.workers if not worker.dead)
+        if distances := [w.distance for w in alive if w.distance is not None]:
             quarter = min(3, 4 * point.examples // max(run.summary.examples, 1))
             quarters[quarter].append(fmean(distances))
     if min(len(quarters[1]), len(quarters[3])) < FEWEST_DISTANCES:

@@ -30,6 +30,7 @@ class History:
     incidents: list[tuple[int, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     placement: Placement | None = None
+    _vacant: dict[int, tuple[int, int]] = field(default_factory=dict)  # see `_lose`
 
     @classmethod
     def read(cls, run: RunDir, name: str) -> Self:
@@ -55,6 +56,9 @@ class History:
     def score(self) -> float | None:
         return self.best.metrics.get(self.metric) if self.best else None
 
+    def name_of(self, rank: int) -> str:
+        return "the validator" if rank == len(self.config.run.devices) else f"worker {rank}"
+
     def reached(self, target: float) -> Validation | None:
         """The first validation that was at least as good as `target`."""
         beats, metric = self.config.validation.beats, self.metric
@@ -69,10 +73,11 @@ class History:
             case Placement():
                 self.placement = event
             case Loss():
-                self.losses.append(event)
-                fate = "restarted" if event.restarted else "lost"
-                text = f"worker {event.rank} was {fate}: {event.cause}"
-                self.incidents.append((event.examples, text))
+                self._lose(event)
+            case events.Connected() if event.rank in self._vacant:
+                loss, incident = self._vacant.pop(event.rank)
+                self.losses[loss] = replace(self.losses[loss], restarted=True)
+                self.incidents[incident] = self._incident(self.losses[loss])
             case events.Start(resumed=True):
                 self.incidents.append((event.examples, "the run was resumed"))
             case events.WarmedUp():
@@ -84,6 +89,18 @@ class History:
                 self.incidents.append((event.examples, f"set {changes}"))
             case events.Warned() if event.text not in self.warnings:
                 self.warnings.append(event.text)
+
+    def _lose(self, loss: Loss) -> None:
+        """A loss tells only of the launcher's restarts. One by hand or by a resume shows later,
+        when a process connects in that rank, so note where the loss and its incident are kept.
+        """
+        self._vacant[loss.rank] = len(self.losses), len(self.incidents)
+        self.losses.append(loss)
+        self.incidents.append(self._incident(loss))
+
+    def _incident(self, loss: Loss) -> tuple[int, str]:
+        fate = "restarted" if loss.restarted else "lost"
+        return loss.examples, f"{self.name_of(loss.rank)} was {fate}: {loss.cause}"
 
     def _reconcile(self) -> None:
         """Bring the summary and the curves to the same point, whichever was written last."""

@@ -79,6 +79,7 @@ class Failures(Coordinator):
     def _act(self, failure: Failure) -> Action:
         member, lifecycle, problem = failure.member, self._lifecycle, failure.problem
         action, member.lost = self._policy.decide(failure, lifecycle.stage), True
+        member.lost_early |= not lifecycle.ended
         recurs = self._policy.would_recur(failure)
         if not (lifecycle.ended or recurs):
             self._reporter.loss(member, problem, action is Action.RESTART)

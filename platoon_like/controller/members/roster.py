@@ -10,7 +10,7 @@ from platoon_like.config.schema import Config
 from platoon_like.errors import Error
 from platoon_like.ipc.channel import Caller
 from platoon_like.ipc.scores import Metrics
-from platoon_like.run.summary import WorkerSummary
+from platoon_like.run.summary import Absence, WorkerSummary
 from platoon_like.system.process import NO_PROCESS, Process
 
 
@@ -62,6 +62,7 @@ class Member:
     began: bool = False  # to train
     done: bool = False  # it has finished with training
     lost: bool = False  # it died or failed
+    lost_early: bool = False  # it was lost before the run ended, and so not by that ending
     metrics: Metrics = field(default_factory=dict)
     progress: float = 0.0  # the worker knows best: the script may set the epochs
     since: float | None = None  # when it last began to train
@@ -75,6 +76,15 @@ class Member:
     @property
     def present(self) -> bool:
         return Status.CONNECTED <= self.status < Status.LEFT
+
+    @property
+    def absent(self) -> Absence | None:
+        """Why the rank has no process at work, if it has had one."""
+        if self.lost_early:
+            return "dead"
+        if self.present or not self.connections:
+            return None
+        return "restarting" if self.status is Status.STARTING else "left"
 
     @property
     def may_work(self) -> bool:

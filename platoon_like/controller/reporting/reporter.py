@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from platoon_like.center.layout import Layout
 from platoon_like.center.store import Handle
 from platoon_like.config.schema import Config, Stop, Sync
+from platoon_like.config.settings import Settings
 from platoon_like.controller.context import Context, Part
 from platoon_like.controller.members.roster import Member, Mode
 from platoon_like.controller.reporting import advice
@@ -46,6 +47,7 @@ def summarise(member: Member, block: Block) -> WorkerSummary:
         distance=slot.distance if slot.syncs else None,
         staleness=slot.staleness,
         metrics=member.metrics,
+        absent=member.absent,
     )
 
 
@@ -92,16 +94,22 @@ class Reporter(Part):
             text = f"frozen tensors, which are in neither the center nor its files: {frozen}"
             self.inform(text)
 
-    def first_step(self, script: messages.FirstStep) -> None:
-        """Only now are the optimizer's rate and the batch size known."""
+    def first_step(self, script: messages.FirstStep, sync: Settings) -> None:
+        """Announce the settings at the first step, which shows the rate and the batch size.
+
+        `sync` is for all the run's workers, although some may have yet to be started by hand.
+        """
         if not self._scripts:
-            sync, workers, batch = self._summary().sync, self._machines.size, script.batch
+            workers, batch = self._machines.size, script.batch
             text = str(sync)
             if self._config.sync.kind.outer:
                 text += " outer_lr={:g} outer_momentum={:g}".format(*self._config.sync.outer)
             text += f"; effective batch {workers * batch} ({workers} x {batch})"
             self._log.event(events.FirstStep(sync, batch))
             self.inform(text)
+            if (now := self._summary().sync).beta != sync.beta or now.alpha != sync.alpha:
+                share = f"{self._block.training} of {self._machines.own} workers"
+                self.inform(f"for now, with {share} training: {now}")
             for remark in advice.opening(self._config, self._machines, script):
                 self.inform(remark)
         self._scripts[script.rank] = script
@@ -196,7 +204,8 @@ class Reporter(Part):
             self.inform(f"best: {summary.best}, in {path}")
 
     def _announce(self, summary: Summary) -> None:
-        latest = (f"[{w.rank}] {describe(w.metrics)}" for w in summary.workers if w.metrics)
+        shown = (w for w in summary.workers if w.absent or w.metrics)
+        latest = (f"[{w.rank}] {w.absent or describe(w.metrics)}" for w in shown)
         self.say("; ".join([_pace(summary), *latest]))
 
     def _plot(self, summary: Summary) -> None:

@@ -32,7 +32,7 @@ class TensorBoard:
     def progress(self, summary: Summary) -> None:
         sync = {key: getattr(summary.sync, key) for key in ("alpha", "beta", "tau", "eta", "rho")}
         values: Metrics = {f"sync/{key}": v for key, v in sync.items() if v is not None}
-        for worker in summary.workers:
+        for worker in (worker for worker in summary.workers if not worker.dead):
             figures: Metrics = {f"training/{k}": v for k, v in worker.metrics.items()}
             figures |= {f"time/{use}": share for use, share in worker.shares.items()}
             if worker.distance is not None:
