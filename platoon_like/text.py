@@ -1,8 +1,10 @@
-"""Numbers and users' own words, as the live view, the report and the sweep show them."""
+"""How numbers, tables and users' own words are written in messages, views and reports."""
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
+
+_BYTES = {"MB": 10**6, "MiB": 2**20}
 
 
 def printable(text: str) -> str:
@@ -13,6 +15,17 @@ def printable(text: str) -> str:
 def number(value: float) -> str:
     """Four significant digits, and no exponent for everyday sizes."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def sizes(one: float, other: float, unit: Literal["MB", "MiB"] = "MB") -> tuple[str, str]:
+    """Two counts of bytes for a message that compares them.
+
+    They are given in `unit`, or in bytes where rounding would make them look alike or hide one.
+    """
+    first, second = (round(size / _BYTES[unit]) for size in (one, other))
+    if (first == second and one != other) or (one and not first) or (other and not second):
+        return f"{one:,.0f} bytes", f"{other:,.0f} bytes"
+    return f"{first:,} {unit}", f"{second:,} {unit}"
 
 
 def duration(seconds: float) -> str:

@@ -16,6 +16,7 @@ import zmq
 from platoon_like.errors import Error
 from platoon_like.ipc.address import Address
 from platoon_like.ipc.messages import Problem, Request
+from platoon_like.text import sizes
 
 MAX_MESSAGE_BYTES = 64 << 20
 POLL_MS = 100
@@ -158,5 +159,6 @@ def _encode(value: Any) -> bytes:
             f"a message may hold numbers, strings, lists, dicts and arrays only ({error})"
         ) from None
     if len(data) > MAX_MESSAGE_BYTES:
-        raise Error(f"a message may be 64 MiB at most, and this one is {len(data) >> 20} MiB")
+        limit, size = sizes(MAX_MESSAGE_BYTES, len(data), "MiB")
+        raise Error(f"a message may be {limit} at most, and this one is {size}")
     return data
