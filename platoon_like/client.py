@@ -3,11 +3,11 @@
 import contextlib
 import math
 import os
+import sys
 from typing import Any
 
 import msgspec
 
-from platoon_like.config.settings import Settings
 from platoon_like.errors import Error
 from platoon_like.ipc import messages
 from platoon_like.ipc.channel import Channel, ControllerGone
@@ -46,9 +46,14 @@ class Client:
         raise Error(f"the run in {self._run} has ended")
 
     def set(self, /, **changes: Any) -> dict[str, Any]:
-        """Change `alpha`, `beta`, `rho`, `tau` or `eta`. Returns the settings now in force."""
-        if settings := self._ask(messages.Set(changes), Settings):
-            return _plain(settings)
+        """Change `alpha`, `beta`, `rho`, `tau` or `eta`. Returns the settings now in force.
+
+        Any warning about the change, such as that α is now 0, is printed to standard error.
+        """
+        if changed := self._ask(messages.Set(changes), messages.Changed | None):
+            for warning in changed.warnings:
+                print(f"platoon-like: warning: {warning}", file=sys.stderr)
+            return _plain(changed.settings)
         raise Error(f"the run in {self._run} has ended")
 
     def stop(self) -> dict[str, Any]:

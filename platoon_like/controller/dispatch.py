@@ -78,6 +78,7 @@ class Dispatcher(Coordinator):
         self._cluster = Cluster(parts, lifecycle)
         reporter.start(resumed=origin is not None)
         reporter.advise(settings.sync)
+        settings.warn_if_frozen()
         lifecycle.look_for_a_reason()
 
     def handle(self, request: messages.Request, caller: Caller) -> None:
@@ -145,10 +146,15 @@ class Dispatcher(Coordinator):
             case messages.Save():
                 self.checkpointer.request(caller)
             case messages.Set():
-                self._settings.change(request.changes)
-                caller.reply(self.summary().sync)
-                self._reporter.set(request.changes)
-                self._reporter.advise(self._settings.sync)
+                caller.reply(self._set(request.changes))
+
+    def _set(self, changes: dict[str, Any]) -> messages.Changed:
+        """The reply repeats what the change is warned of, as the user may not see the log."""
+        known = self._reporter.advise(self._settings.sync)
+        warnings = self._settings.change(changes)
+        self._reporter.set(changes)
+        warnings += [w for w in self._reporter.advise(self._settings.sync) if w not in known]
+        return messages.Changed(self.summary().sync, warnings)
 
     def _serve_member(self, member: Member, request: messages.FromWorker, caller: Caller) -> None:
         match request:

@@ -9,6 +9,7 @@ from platoon_like.config import resolve, settings
 from platoon_like.config.schema import Sync
 from platoon_like.controller.context import Context, Part
 from platoon_like.controller.period import AutoTau
+from platoon_like.controller.reporting import advice
 from platoon_like.errors import UsageError
 from platoon_like.run.summary import WorkerSummary
 
@@ -55,10 +56,19 @@ class LiveSettings(Part):
         self.holds_until = settings.next_change(self.sync, self._block.examples)
         return self.now()
 
-    def change(self, changes: Mapping[str, Any]) -> None:
+    def change(self, changes: Mapping[str, Any]) -> list[str]:
+        """Apply the user's `set`. Returns the warnings that the user should be shown."""
         sync = resolve.change(self.sync, changes, self._fewest, self._rate)
         self._check(sync)
         self._adopt(sync)
+        return self.warn_if_frozen()
+
+    def warn_if_frozen(self) -> list[str]:
+        """Log and return a warning for each coming stretch in which the center cannot move."""
+        warnings = list(advice.frozen_center(self.sync, self._block.examples, self.warming_up))
+        for text in warnings:
+            self._log.warn(text)
+        return warnings
 
     def restore(self, sync: Sync) -> None:
         settings.check(sync, self._size, typed="the earlier run's `set`")

@@ -140,6 +140,13 @@ class Written(msgspec.Struct, frozen=True):
     examples: int
 
 
+class Changed(msgspec.Struct, frozen=True):
+    """The settings that are in force after a `set`, and warnings for the user who sent it."""
+
+    settings: Settings
+    warnings: list[str]
+
+
 class Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
@@ -385,7 +392,7 @@ class Stop(Message, frozen=True):
 
 
 class Set(Message, frozen=True):
-    """The user changes α, β, ρ, τ or η. → Settings, or None if the run has ended"""
+    """The user changes α, β, ρ, τ or η. → Changed, or None if the run has ended"""
 
     changes: dict[str, Any]
 

@@ -57,7 +57,8 @@ def test_status_set_and_stop(lab):
     lab.cli("set", lab.dir, "center=host").refuses(2, "center cannot be set")
     lab.cli("set", lab.dir, "rho=1").refuses(2, "needs a learning rate")
     assert lab.client.status()["sync"]["eta"] is None
-    lab.cli("set", lab.dir, "tau=4", "eta=0.01", "alpha=0.2").ends()
+    assert "warning: alpha is 0" in lab.cli("set", lab.dir, "alpha=0", "--json").ends().err
+    assert "alpha is 0" not in lab.cli("set", lab.dir, "tau=4", "eta=0.01", "alpha=0.2").ends().err
     status = json.loads(lab.cli("status", lab.dir, "--json").ends().out)
     assert status["sync"] == {
         "switched_at": None,

@@ -7,8 +7,8 @@ from itertools import combinations
 
 from platoon_like.config import recipe
 from platoon_like.config.machines import Machines
-from platoon_like.config.schema import Config, Sync
-from platoon_like.config.settings import DEFAULT_BETA
+from platoon_like.config.schema import NEVER, Config, Sync
+from platoon_like.config.settings import DEFAULT_BETA, next_change, settings_at
 from platoon_like.errors import LOCAL_IS_FOR
 from platoon_like.ipc.block import Block
 from platoon_like.ipc.messages import FirstStep
@@ -65,6 +65,40 @@ def closing(config: Config, summary: Summary, block: Block) -> Iterator[str]:
         yield "the attached weights do not change; update them in place, as in `w -= step`"
     if summary.last and not summary.best:
         yield f"no validation gave a finite {config.validation.metric}, so nothing is the best"
+
+
+def frozen_center(sync: Sync, examples: int, warming_up: bool) -> Iterator[str]:
+    """Warn of each stretch of the run, from `examples` on, in which nothing moves the center."""
+    after = " once the warm-up is over" * warming_up
+    if sync.kind.outer and sync.outer[0] == 0:
+        yield f"sync.outer_lr is 0, so the center does not move{after}"
+    if sync.alpha is not None:
+        cause = "alpha"
+    else:
+        cause = "alpha = beta / workers" if sync.rho is None else "alpha = rho * tau * eta"
+    for begin, end in _stretches_without_alpha(sync, examples):
+        if end < NEVER:
+            when = f" from {begin:,} to {end:,} examples"
+        else:
+            when = f" from {begin:,} examples on" if begin else ""
+        yield (
+            f"{cause} is 0{when}, so the center does not move{after}, "
+            "and the workers learn nothing from each other"
+        )
+
+
+def _stretches_without_alpha(sync: Sync, examples: int) -> Iterator[tuple[int, int]]:
+    """Whether α is 0 depends neither on the number of workers nor on the optimizer's own rate."""
+    begin = None
+    while examples < NEVER:
+        if settings_at(sync, examples, workers=1, rate=1.0).alpha == 0:
+            begin = examples if begin is None else begin
+        elif begin is not None:
+            yield begin, examples
+            begin = None
+        examples = next_change(sync, examples)
+    if begin is not None:
+        yield begin, NEVER
 
 
 def warnings(config: Config, sync: Sync, scripts: Collection[FirstStep]) -> Iterator[str]:

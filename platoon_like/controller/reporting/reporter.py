@@ -125,9 +125,12 @@ class Reporter(Part):
         self._log.event(events.Set(summary.examples, changes, summary.sync))
         self.say(f"now {summary.sync}")
 
-    def advise(self, sync: Sync) -> None:
-        for text in advice.warnings(self._config, sync, self._scripts.values()):
+    def advise(self, sync: Sync) -> list[str]:
+        """Log and return the warnings that apply under the live settings `sync`."""
+        warnings = list(advice.warnings(self._config, sync, self._scripts.values()))
+        for text in warnings:
             self.warn(text)
+        return warnings
 
     def closing_advice(self) -> None:
         for text in advice.closing(self._config, self._summary(), self._block):
