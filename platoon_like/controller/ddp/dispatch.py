@@ -41,6 +41,7 @@ class Dispatcher(Part):
         self._reporter = DDPReporter(self._context, self.summary)
         self._be_with_ddp(STARTING, for_good=False)
         self._reporter.start(resumed=False)
+        self._settings.warn_if_frozen()
 
     @property
     def ended(self) -> bool:
@@ -108,9 +109,9 @@ class Dispatcher(Part):
             case messages.Set():
                 if {"eta", "sync.eta"} & request.changes.keys():
                     raise UsageError("under torchrun the learning rate is the script's own")
-                self._settings.change(request.changes)
+                warnings = self._settings.change(request.changes)
                 self._reporter.set(request.changes)
-                return self._settings.now()
+                return messages.Changed(self._settings.now(), warnings)
             case messages.Save():
                 if not (self._center and self._settings.switched_at is not None):
                     raise Error("the run is with DDP, and has no center; the script itself saves")
