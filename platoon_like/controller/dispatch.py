@@ -15,7 +15,6 @@ from platoon_like.controller.checkpoint import Checkpointer
 from platoon_like.controller.cluster.cluster import Cluster
 from platoon_like.controller.context import Context
 from platoon_like.controller.data import DataTracker
-from platoon_like.controller.defaults import ScriptDefaults
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.members.admission import Admission
 from platoon_like.controller.members.failures import Failures
@@ -71,7 +70,6 @@ class Dispatcher(Coordinator):
         super().__init__(parts)
         self.lifecycle = lifecycle = self.LIFECYCLE(parts)
         self._admission = Admission(parts, lifecycle)
-        self._defaults = ScriptDefaults(context, keys, origin, center)
         self._phases = Phases(parts, lifecycle, self._admission, origin)
         self._failures = Failures(parts, lifecycle, self._phases)
         self._watchdog = Watchdog(parts, lifecycle, self._phases, self._failures)
@@ -168,12 +166,6 @@ class Dispatcher(Coordinator):
                 caller.reply(self._failures.exited(member, request))
             case _ if self.lifecycle.aborted or not member.present:
                 raise Error("the run has ended")
-            case messages.Configure():
-                if live := self._defaults.adopt(request.defaults, self._settings.sync):
-                    self._settings.restore(live)
-                    self._validations.follow_config()
-                    self._phases.follow_config()
-                caller.reply()
             case (
                 messages.CheckPath() | messages.PathChecked() | messages.Attach() | messages.Ready()
             ):
@@ -185,11 +177,10 @@ class Dispatcher(Coordinator):
                 if time.monotonic() > self.lifecycle.stopped_at + OVERRUN_SECONDS:
                     self._reporter.warn(advice.overrun(self._machines.rank(member.rank)))
             case messages.OfferValidation():
-                caller.reply(self._validations.assign(member, request.insist))
+                caller.reply(self._validations.assign(member))
             case messages.Validated():
                 self._validations.complete(member, request)
-                if request.score:
-                    self._reporter.validation(request.score, request.best)
+                self._reporter.validation(request.score, request.best)
                 caller.reply()
             case messages.GetResults():
                 caller.reply(self._validations.results[request.first :])

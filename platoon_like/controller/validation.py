@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from platoon_like.config.schema import NEVER, Config, Validation
+from platoon_like.config.schema import NEVER, Config
 from platoon_like.controller.context import Context, Part
 from platoon_like.controller.members.roster import Member
 from platoon_like.errors import Error, UsageError
@@ -32,13 +32,9 @@ class EarlyStopping:
     """Only periodic validations bear on patience: looking at a run must not change its end."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self._target = config, config.stop.target
+        self._rules, self._target = config.validation, config.stop.target
         self.leader: Score | None = None  # the best periodic validation
         self.misses = 0  # periodic ones since
-
-    @property
-    def _rules(self) -> Validation:
-        return self._config.validation
 
     def record(self, score: Score) -> None:
         if self._rules.beats(self._value(score), self._value(self.leader)):
@@ -80,12 +76,8 @@ class Validations(Part):
         self.results: list[Result] = []
         self.last: Score | None = None
         self.reason_to_stop: str | None = None
-        self.follow_config()
-
-    def follow_config(self) -> None:
         self._metric = self._config.validation.metric
         self.best = best.score(self._run.best, self._metric)  # perhaps newer than any checkpoint
-        self.reason_to_stop = self._stopping.reason(self._stopping.leader)
 
     @property
     def under_way(self) -> bool:
@@ -118,13 +110,12 @@ class Validations(Part):
     def request(self, caller: Caller) -> None:
         self._askers.append(caller)
 
-    def assign(self, member: Member, insist: bool = False) -> ValidationTask | None:
-        """Give `member` the validation that is due or that it insists on, if it may do one."""
-        wanted = not self._running and (insist or self._is_due())
-        if not (wanted and member in self._roster.validators()):
+    def assign(self, member: Member) -> ValidationTask | None:
+        """Give `member` the validation that is due, if there is one and it may do it."""
+        if self._running or not self._is_due() or member not in self._roster.validators():
             return None
         final = self._roster.all_over()
-        periodic = insist or (not final and self._block.examples >= self._next_period())
+        periodic = not final and self._block.examples >= self._next_period()
         self._running = _Running(member, time.monotonic(), periodic, final, self._askers)
         self._askers = []
         return ValidationTask(self.best.metrics[self._metric] if self.best else None)
@@ -133,9 +124,6 @@ class Validations(Part):
         if not (done := self._running) or done.member is not member:
             raise Error("no validation was asked of this worker")
         self._running, self._final_done = None, done.final
-        if result.score is None:
-            self._askers += done.askers
-            return
         self.last = result.score
         if result.best:
             self.best = result.score
@@ -202,8 +190,6 @@ class Validations(Part):
             return NEVER
         if self._roster.all_over():
             return NEVER if self._final_done else 0
-        if any(member.paced for member in self._roster.members):
-            return NEVER
         if self._askers:
             return 0
         ending = self._block.halt != Halt.NO or self._block.interrupted

@@ -163,12 +163,6 @@ class Connect(Message, frozen=True):
     device: str | None
 
 
-class Configure(FromWorker, frozen=True):
-    """Its script has defaults of its own for some keys. → None, once resolved.toml has them"""
-
-    defaults: dict[str, Any]
-
-
 class CheckPath(FromWorker, frozen=True):
     """A worker is about to attach, and asks how to check its path to the center. → PathCheck"""
 
@@ -188,7 +182,6 @@ class Attach(FromWorker, frozen=True):
     layout: Layout
     validates: bool
     rate: float | None
-    paced: bool = False  # the script says when to validate
 
 
 class Ready(FromWorker, frozen=True):
@@ -238,16 +231,14 @@ class GetSettings(FromWorker, frozen=True):
 class OfferValidation(FromWorker, frozen=True):
     """A worker offers to do the validation that is due. → ValidationTask, or None if not needed"""
 
-    insist: bool = False  # by the script's own count, whatever the controller's
-
 
 class Validated(FromWorker, frozen=True):
     """A worker gives the result of its ValidationTask. → None"""
 
-    score: Score | None  # unless it has not been scored after all
-    best: bool = False  # the score has beaten `to_beat`, and the center was saved
-    step: int = 0  # the run's step when the worker took its copy of the center
-    syncs: int | None = None  # all workers' exchanges by then, if nothing else moves the center
+    score: Score
+    best: bool  # the score has beaten `to_beat`, and the center was saved
+    step: int  # the run's step when the worker took its copy of the center
+    syncs: int | None  # all workers' exchanges by then, if nothing else moves the center
 
 
 class GetResults(FromWorker, frozen=True):
@@ -412,4 +403,4 @@ Training = Round | Data | Validation | FirstStep | Report | GetSettings | Saved
 Command = Status | Valid | Save | Stop | Set | Custom
 News = Located | Stays | Switched | Timed | Returned | Remark
 Launching = Started | Exited | TorchrunEnded
-Request = Launching | Connect | Configure | Arrival | Training | Idle | Leave | News | Command
+Request = Launching | Connect | Arrival | Training | Idle | Leave | News | Command

@@ -38,7 +38,6 @@ class RunDir:
         self.path = Path(path).absolute()
         self.best = self.path / "best.safetensors"
         self.center = self.path / "center.safetensors"
-        self.trainer = self.path / "trainer.safetensors"
         self.events = self.path / "events.jsonl"
         self.trace = self.path / "trace.json"
         self.logs = self.path / "logs"

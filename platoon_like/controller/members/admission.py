@@ -49,7 +49,7 @@ class Admission(Coordinator):
                 self._settings.learn_rate(request.rate)
                 if handle := self._center.admit(request.layout):
                     self._reporter.center(handle, request.layout)
-                member.validates, member.paced = request.validates, request.paced
+                member.validates = request.validates
                 self._roster.move(member, Status.ATTACHING, caller)
             case messages.Ready():
                 self._roster.move(member, Status.READY, caller)

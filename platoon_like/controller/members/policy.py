@@ -36,7 +36,6 @@ class FailurePolicy:
 
     def decide(self, failure: Failure, stage: Stage) -> Action:
         member, trains = failure.member, not failure.member.is_validator
-        roster = self._roster
         alone = trains and not self._others_remain(member)
         if stage is Stage.ENDED:  # code after finish(), such as an export, is part of the work
             after_finish = trains and failure.status >= Status.RELEASED
@@ -45,12 +44,10 @@ class FailurePolicy:
             return Action.FAIL_RUN
         if stage is Stage.INTERRUPTED:
             return Action.GO_ON
-        # Under a trainer, only this one can make the last evaluation and save it.
-        evaluates = member.paced and member.rank == roster.lead and roster.machines.leads
-        needed_to_finish = (alone or evaluates or not trains) and failure.kind is not Kind.HUNG
+        needed_to_finish = (alone or not trains) and failure.kind is not Kind.HUNG
         wanted = stage is Stage.TRAINING or needed_to_finish
-        allowed = roster.launched and member.relaunches < self._config.max_restarts
-        if wanted and allowed and (evaluates or not member.done):
+        allowed = self._roster.launched and member.relaunches < self._config.max_restarts
+        if wanted and allowed and not member.done:
             return Action.RESTART
         # In a deterministic run, no other worker can take a rank's share of the data.
         has_share = trains and self._config.deterministic and not self._is_stranger(failure)

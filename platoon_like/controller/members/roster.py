@@ -58,7 +58,6 @@ class Member:
     process: Process = NO_PROCESS
     reply: Caller | None = None  # while it waits for the controller
     validates: bool = False
-    paced: bool = False  # its script says when to validate, and only the lead does
     began: bool = False  # to train
     done: bool = False  # it has finished with training
     lost: bool = False  # it died or failed
@@ -202,7 +201,7 @@ class Roster:
     def validators(self) -> list[Member]:
         """Those who may be asked to validate: the dedicated one alone, while it is there."""
         at_work = self.at(Status.TRAINING, Status.IDLE) if self.machines.leads else []
-        able = [m for m in at_work if (m.rank == self.lead if m.paced else m.validates)]
+        able = [member for member in at_work if member.validates]
         return [member for member in able if member.is_validator] or able
 
     def awaited_at_start(self) -> list[Member]:

@@ -18,12 +18,8 @@ class Phases(Coordinator):
         self, parts: Parts, lifecycle: Lifecycle, admission: Admission, origin: Checkpoint | None
     ) -> None:
         super().__init__(parts)
-        self._arguments, self._origin = (parts, lifecycle, admission), origin
-        self.follow_config()
-
-    def follow_config(self) -> None:
-        """A run resumes on the side of the switch where it was, unless its warm-up is another."""
-        sync, origin = self._config.sync, self._origin
+        self._arguments, sync = (parts, lifecycle, admission), self._config.sync
+        # A resumed run does not repeat a warm-up that was over, unless sync.warmup has changed.
         was_over = origin and origin.manifest.warmed_up and origin.config.sync.warmup == sync.warmup
         self._enter(warmed_up=bool(was_over) and sync.rule != "allreduce")
         if origin and self.warmed_up:

@@ -71,6 +71,7 @@ class Reporter(Part):
             self._tensorboard = TensorBoard(self._run.path / "tensorboard", summary.examples)
         since = f", resumed at {summary.examples:,} examples" if resumed else ""
         self.inform(f"run in {self._run}{since}")
+        self.inform(f"rule: {_describe_rule(config)}")
         if (machines := self._machines).several:
             first, count = machines.rank(0), len(machines.workers)
             ranks = format_ranges(range(first, first + machines.own))
@@ -86,8 +87,6 @@ class Reporter(Part):
             self.say(f"{self._roster.name(member)} connected on {member.device}")
 
     def center(self, handle: Handle, layout: Layout) -> None:
-        """Only now is the rule settled, since the script's trainer may choose it."""
-        self.inform(f"rule: {_character(self._config)}")
         self._log.event(events.Center(handle.location, handle.size))
         self.inform(f"center: {handle.size / 1e6:,.2f} MB on {handle.location}")
         if frozen := len(layout.frozen):
@@ -217,7 +216,7 @@ class Reporter(Part):
             self._tensorboard.progress(summary)
 
 
-def _character(config: Config) -> str:
+def _describe_rule(config: Config) -> str:
     if config.sync.rule == "allreduce":
         waits = "synchronous: workers average their gradients at every step"
     elif config.sync.kind.synchronous:
