@@ -24,7 +24,7 @@ class DataTracker(Part):
         super().__init__(context)
         self._owed: dict[Span, Member | None] = {}  # in order, each with the member that had it
         self._data_ends: dict[Member, int] = {}  # as those who wait there have it
-        self.fingerprints: dict[str, messages.Fingerprint] = {}
+        self.fingerprints: dict[str, int] = {}
         self.budget_in_steps = False
         self.epoch_size: int | None = None  # this machine's positions
         self.epoch_examples: int | None = None  # on all machines
@@ -46,16 +46,13 @@ class DataTracker(Part):
             )
         self.epoch_size, self.epoch_examples = positions, examples
 
-    def compare(self, name: str, own: messages.Fingerprint) -> None:
-        if own.digest == (first := self.fingerprints.setdefault(name, own)).digest:
+    def compare(self, name: str, own: int) -> None:
+        if own == self.fingerprints.setdefault(name, own):
             return
-        text = (
+        raise Error(
             f"the {name} differs between the workers, and each needs the same whole, which the "
             "run deals out. Do not split it by rank, and seed whatever makes it alike in all"
         )
-        if own.drawn == first.drawn:
-            raise Error(text)
-        self._log.warn(text)  # it may be random data that is meant to be
 
     def take_back(self, member: Member) -> tuple[int, int]:
         """A worker is gone. Returns its steps that are lost, and how many batches it gives back."""

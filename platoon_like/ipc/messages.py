@@ -126,13 +126,6 @@ class OptimizerKind(msgspec.Struct, frozen=True):
     normalised: bool  # its steps do not grow with the gradients, as Adam's do not
 
 
-class Fingerprint(msgspec.Struct, frozen=True):
-    """A digest of something in a script's data, by which workers' copies of it are compared."""
-
-    digest: int
-    drawn: int  # tells apart the random numbers that scripts have drawn before they were seeded
-
-
 class Written(msgspec.Struct, frozen=True):
     """A checkpoint that is now on disk."""
 
@@ -199,7 +192,7 @@ class Compare(FromWorker, frozen=True):
     """A worker names data that all workers must have alike. → None, or a refusal if they differ"""
 
     name: str
-    fingerprint: Fingerprint
+    fingerprint: int  # a digest of the worker's copy of that data
 
 
 class FirstStep(FromWorker, frozen=True):

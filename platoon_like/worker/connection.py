@@ -97,7 +97,7 @@ class Connection:
         """In every worker. Only a process's first by each name is compared."""
         if name not in self._compared:
             self._compared.add(name)
-            self.ask(messages.Compare(self.rank, name, messages.Fingerprint(digest, 0)))
+            self.ask(messages.Compare(self.rank, name, digest))
 
     def check(self) -> None:
         """Exit if the run has failed, was interrupted or has lost its controller.

@@ -7,7 +7,6 @@ import msgspec
 from platoon_like.center.layout import Layout
 from platoon_like.config.schema import Sync
 from platoon_like.controller.lifecycle import Ending
-from platoon_like.ipc.messages import Fingerprint
 from platoon_like.ipc.notes import LockstepNote
 from platoon_like.ipc.scores import Score
 from platoon_like.run.checkpoint import Place, ValidationState
@@ -47,7 +46,7 @@ class Report(Message, frozen=True):
     examples: int  # its own up to that place, since this attempt began
     progress: float
     epoch_examples: int | None
-    fingerprints: dict[str, Fingerprint]
+    fingerprints: dict[str, int]
 
 
 class Stop(Message, frozen=True):
