@@ -74,7 +74,8 @@ def _describe(machines: Machines | None) -> str:
 def _require_unused(run: RunDir) -> None:
     if run.used():
         raise UsageError(
-            f"{run} already holds a run; continue it with --resume, or choose another directory"
+            f"{run} already holds a run; continue it with --resume (resume=True in Python), "
+            "or choose another directory"
         )
 
 
