@@ -5,6 +5,7 @@ from itertools import combinations, permutations, product
 
 from platoon_like.hardware import location
 from platoon_like.hardware.machine import Machine, Route, gpu_index
+from platoon_like.text import sizes
 
 # The most of a GPU's free memory that the center may take. When it is made, training has yet to
 # allocate gradients and two moments, each of the center's size.
@@ -61,10 +62,8 @@ def crowding(size: int, free: int) -> str | None:
     """Why a center of `size` bytes should stay off a GPU that has `free` bytes."""
     if size <= free * CENTER_SHARE:
         return None
-    return (
-        f"its {size / 1e6:,.0f} MB would leave too little of the {free / 1e6:,.0f} MB "
-        "that is free there for training"
-    )
+    needed, room = sizes(size, free)
+    return f"its {needed} would leave too little of the {room} that is free there for training"
 
 
 def crossing(machine: Machine, workers: Collection[str], center: str) -> str | None:

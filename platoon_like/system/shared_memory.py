@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, nullcontext
 import posix_ipc
 
 from platoon_like.errors import Error
+from platoon_like.text import sizes
 
 
 def create(
@@ -36,9 +37,9 @@ def create(
         size *= len(parts)
         if error.errno != errno.ENOSPC:
             raise Error(f"cannot make {size:,} bytes of shared memory: {error.strerror}") from None
+        needed, free = sizes(size, shutil.disk_usage("/dev/shm").free)
         raise Error(
-            f"the run needs {size / 1e6:,.0f} MB of shared memory and "
-            f"{shutil.disk_usage('/dev/shm').free / 1e6:,.0f} MB is free; "
+            f"the run needs {needed} of shared memory and {free} is free; "
             "in Docker, raise --shm-size"
         ) from None
     finally:

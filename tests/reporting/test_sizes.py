@@ -1,9 +1,16 @@
 """A message that compares two sizes never shows them alike when they differ."""
 
+import errno
+import os
+import shutil
+import types
+
 import pytest
 
 from platoon_like import Error
+from platoon_like.hardware import topology
 from platoon_like.ipc import channel
+from platoon_like.system import shared_memory
 from platoon_like.text import sizes
 
 
@@ -31,3 +38,19 @@ def test_sizes_are_rounded_only_if_they_stay_apart(one, other, texts):
 def test_an_oversized_message_is_told_by_how_much(size, message):
     with pytest.raises(Error, match=message):
         channel.Caller([], []).reply(bytes(size))
+
+
+def test_shared_memory_that_just_fails_to_fit(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=67_108_864))
+    with pytest.raises(Error, match="needs 67,112,960 bytes of shared memory and 67,108,864 bytes"):
+        shared_memory.create(f"/platoon-like-test-{os.getpid()}", 67_112_960)
+
+
+def test_a_center_that_just_fails_to_fit_on_a_gpu():
+    assert "its 9,100,000 bytes would leave too little of the 9,000,000 bytes" in topology.crowding(
+        9_100_000, 9_000_000
+    )
