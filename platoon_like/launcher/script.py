@@ -32,7 +32,10 @@ class Script(msgspec.Struct, frozen=True):
             raise UsageError(f"the script {path} {fault}")
 
     def require_a_worker(self) -> None:
-        """Without one, every copy trains by itself, and is found out only when it has ended."""
+        """Refuse, or warn of, a script that makes no Worker, before any copy of it starts.
+
+        Every copy would train by itself, and the run would find that out only when they had ended.
+        """
         if not (file := sources.main_file(self.name, self.module)):
             return
         folder = Path.cwd() if self.module else file.resolve().parent
@@ -40,13 +43,15 @@ class Script(msgspec.Struct, frozen=True):
             return
         text = f"{self.name} does not seem to make a platoon_like.Worker, without which every copy"
         advice = "add Worker() and attach(), as docs/migrating.md shows"
+        arguments = shlex.join([*["-m"] * self.module, self.name, *self.arguments])
+        command = f"`platoon-like torchrun --nproc-per-node N {arguments}`"
         if named is None or not sources.is_for_torchrun(file):
-            print(f"platoon-like: warning: {text} trains by itself; {advice}", file=sys.stderr)
+            text += f" trains by itself; {advice}, or start a trainer's script with {command}"
+            print(f"platoon-like: warning: {text}", file=sys.stderr)
             return
-        command = shlex.join([*["-m"] * self.module, self.name, *self.arguments])
         raise UsageError(
             f"{text} would take itself for rank 0. It is written for torchrun, so start it with "
-            f"`platoon-like torchrun --nproc-per-node N {command}`; or {advice}"
+            f"{command}; or {advice}"
         )
 
     def record(self, run: RunDir) -> None:

@@ -48,7 +48,9 @@ def test_a_module_may_import_its_worker_from_its_own_package(folder, capsys):
 def test_another_script_that_seems_to_make_no_worker_gets_a_warning(folder, capsys, text):
     (folder / "train.py").write_text(text)
     Script("train.py", []).require_a_worker()
-    assert "train.py does not seem to make a platoon_like.Worker" in capsys.readouterr().err
+    warning = capsys.readouterr().err
+    assert "train.py does not seem to make a platoon_like.Worker" in warning
+    assert "a trainer's script with `platoon-like torchrun --nproc-per-node N train.py`" in warning
 
 
 def test_a_worker_under_torchrun_is_refused(lab):
