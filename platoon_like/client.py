@@ -1,4 +1,4 @@
-"""Looking at a run, and steering it, from another process."""
+"""`Client`, the public class that looks at a run, and steers it, from another process."""
 
 import contextlib
 import math
@@ -19,13 +19,16 @@ ANSWER_SECONDS = 30
 
 
 class Client:
-    """The commands `status`, `valid`, `save`, `set` and `stop`. Each returns its `--json`."""
+    """Gives a run the commands `status`, `valid`, `save`, `set` and `stop`.
+
+    Each method returns, as a dict, what its command prints with `--json`.
+    """
 
     def __init__(self, run_dir: str | os.PathLike[str]) -> None:
         self._run = RunDir(run_dir)
 
     def status(self) -> dict[str, Any]:
-        """The fields of summary.json, live."""
+        """Return the fields of summary.json, as they are at this moment."""
         return _plain(self._ask(messages.Status(), Summary) or self._run.outcome())
 
     def valid(self) -> dict[str, Any]:

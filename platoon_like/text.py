@@ -13,7 +13,7 @@ def printable(text: str) -> str:
 
 
 def number(value: float) -> str:
-    """Four significant digits, and no exponent for everyday sizes."""
+    """Write a number with four significant digits, and with no exponent at everyday sizes."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
@@ -42,7 +42,7 @@ def setting(value: Any) -> str:
 
 
 def table(lines: Sequence[Sequence[object]]) -> list[str]:
-    """Aligned columns. Importing rich for this would delay the start of every run."""
+    """Align cells in columns. Importing rich for this would delay the start of every run."""
     cells = [[str(cell) for cell in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]

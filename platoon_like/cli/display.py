@@ -26,7 +26,7 @@ def status(fields: dict[str, Any]) -> str:
         "state": _state(summary),
         "examples": f"{summary.examples:,} in {summary.seconds:.1f} s",
         "sync": f"{summary.sync.rule} {summary.sync}",
-        "gain": summary.speed_up,
+        "speed-up": summary.speed_up,
         "center": summary.center,
         "best": summary.best,
         "last": summary.last,

@@ -20,7 +20,8 @@ from platoon_like.hardware.machine import Gpu, Machine, Node, cpus_of, format_ra
 from platoon_like.hardware.reader import read_machine
 from platoon_like.text import table
 
-MEASURED_BYTES, MODEL_BYTES = TIMED_BYTES, 512 << 20  # the center, and the model that it stands for
+# The size of the center that is timed, and of the model that the timing stands for.
+MEASURED_BYTES, MODEL_BYTES = TIMED_BYTES, 512 << 20
 MIB = 1 << 20
 # Each name in the report, and the distributions that may provide it.
 PACKAGES = {
@@ -56,7 +57,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def examine() -> Report:
-    """The placement is that of a run with no flags, and a model that fits."""
+    """Read the machine, and place and time a run that has no flags and a model that fits."""
     machine, free = read_machine(gpus=True), _free_shared_memory()
     config = Config(Run(devices=devices.default_devices(None)))
     plan = placement.place(machine, config)
@@ -193,7 +194,7 @@ def _paths(paths: list[Measurement]) -> list[str]:
 
 
 def _contexts(contexts: dict[str, dict[str, int]]) -> list[str]:
-    """The center comes on top, in equal parts on the GPUs that hold it."""
+    """A table of the memory that CUDA contexts take on each GPU, not counting the center."""
     lines = [
         [where, *(f"{n / 1e6:,.0f} MB" for n in each.values())] for where, each in contexts.items()
     ]

@@ -1,1 +1,1 @@
-"""The controller's side. It never imports the worker's."""
+"""The controller's side of a run. It never imports the worker's side."""

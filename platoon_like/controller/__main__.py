@@ -1,4 +1,7 @@
-"""A controller for the launcher or a lone worker: MODE RUN_DIR PARENT_PID [KEYS_AS_JSON]"""
+"""The controller's process, as the launcher or a script that is run alone starts it.
+
+Its arguments are MODE RUN_DIR PARENT_PID [KEYS_AS_JSON].
+"""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""The controller as a class."""
+"""`Controller`, the public class with which a user's own program serves a run."""
 
 import functools
 import os
@@ -19,8 +19,8 @@ Command = TypeVar("Command", bound=Callable[[Any], Any])
 class Controller:
     """Owns the center of a run whose workers are started by hand.
 
-    `config` is the path of a TOML file, or its tables as a dict. `workers` overrides it, and
-    `resume` continues the run that the directory holds, if any.
+    `config` is the path of a TOML file, or its tables as a dict. `workers` overrides the config's
+    number of workers, and `resume` continues the run that the directory holds, if any.
     A bad config raises `Error` here, before anything is written.
     """
 

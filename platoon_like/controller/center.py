@@ -1,4 +1,4 @@
-"""The controller's hold on the center: where it goes, who may use it, and its files."""
+"""The controller's ownership of the center: making it, checking models against it, saving it."""
 
 import math
 import threading
@@ -21,11 +21,12 @@ from platoon_like.run.checkpoint import Checkpoint
 from platoon_like.run.weights import HostWeights
 
 LOCK_SECONDS = 5
-JOIN_COPIES = 2 + 1 / 3  # the latest mean, a snapshot, and a slice of what is unsent
+# Joins between machines keep the latest mean, a snapshot, and a slice of what is unsent.
+JOIN_COPIES = 2 + 1 / 3  # in sizes of the model
 
 
 class CenterOwner(Part):
-    """The center is made for the first worker's model, and holds weights once `filled`."""
+    """Makes the center to fit the first worker's model. It holds weights once `filled` is true."""
 
     layout: Layout
     _center: Center
@@ -81,14 +82,14 @@ class CenterOwner(Part):
         return self.handle
 
     def save(self) -> None:
-        """Write a snapshot, in the model's own dtypes."""
+        """Write a snapshot of the center to center.safetensors, in the model's own dtypes."""
         weights = HostWeights(self.layout)
         self._transfer(Op.PULL, weights, plane=0, patience=LOCK_SECONDS)
         # safetensors writes several keys of metadata in a random order, and runs must repeat.
         files.write(self._run.center, weights.blobs(), {})
 
     def snapshot(self) -> dict[str, HostWeights]:
-        """What a checkpoint holds of the center, by file, at the center's own precision."""
+        """Copy the planes that a checkpoint holds, by file name, at the center's own precision."""
         planes = {name: HostWeights(self.layout.widened()) for name in self._kept}
         for name, plane in self._kept.items():
             self._transfer(Op.PULL, planes[name], plane)
@@ -97,7 +98,10 @@ class CenterOwner(Part):
     def run(
         self, op: Op, rows: NDArray[np.int64], plane: int, device: str, patience: float = 0
     ) -> None:
-        """Make a pass. By default it waits for as long as a frozen worker takes to be ended."""
+        """Make a pass over the center, waiting up to `patience` seconds for its locks.
+
+        By default it waits long enough for the watchdog to end a frozen worker.
+        """
         with self._passing:
             patience = patience or self._config.run.freeze_seconds + LOCK_SECONDS
             self._deadline = time.monotonic() + patience

@@ -1,4 +1,4 @@
-"""What nearly all of the controller's classes use."""
+"""The objects that nearly all of the controller's classes use, and a base class that holds them."""
 
 from typing import NamedTuple
 

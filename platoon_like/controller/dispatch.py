@@ -1,4 +1,4 @@
-"""The controller's classes put together, and which of them each request goes to.
+"""Builds the controller's classes, and routes each request to one of them.
 
 Nothing here blocks. A request that cannot be answered yet is kept, and `_advance` answers
 whatever has become possible.
@@ -80,7 +80,7 @@ class Dispatcher(Coordinator):
         lifecycle.look_for_a_reason()
 
     def handle(self, request: messages.Request, caller: Caller) -> None:
-        """An Error refuses the request. Any other exception is a bug, and ends the run."""
+        """Serve one request. An Error refuses it; any other exception is a bug and ends the run."""
         try:
             if isinstance(request, messages.Command):
                 self._serve_user(request, caller)
@@ -97,6 +97,7 @@ class Dispatcher(Coordinator):
         self._advance()
 
     def tick(self) -> None:
+        """Do what depends on time and not on a request. The loop calls it ten times a second."""
         self._failures.notice_deaths()
         self._watch()
         if time.monotonic() - self._prompted > REPORT_SECONDS:
@@ -147,7 +148,7 @@ class Dispatcher(Coordinator):
                 caller.reply(self._set(request.changes))
 
     def _set(self, changes: dict[str, Any]) -> messages.Changed:
-        """The reply repeats what the change is warned of, as the user may not see the log."""
+        """Apply a `set`. The reply repeats its warnings, since the user may not see the log."""
         known = self._reporter.advise(self._settings.sync)
         warnings = self._settings.change(changes)
         self._reporter.set(changes)
@@ -209,7 +210,7 @@ class Dispatcher(Coordinator):
                 caller.reply()
             case messages.Idle():
                 self._roster.move(member, Status.IDLE, caller)
-                member.has_stepped |= member.is_validator  # all that a validator does
+                member.has_stepped |= member.is_validator  # a validator's only work
 
     def _advance(self) -> None:
         self._cluster.receive()

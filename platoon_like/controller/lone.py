@@ -1,4 +1,4 @@
-"""The controller of a script that is run alone. It keeps no file, says little and ends nobody."""
+"""The controller of a script that is run alone. It keeps no files, and has no watchdog."""
 
 from platoon_like.controller.dispatch import Dispatcher
 from platoon_like.controller.lifecycle import Ending, Lifecycle
@@ -24,4 +24,4 @@ class LoneDispatcher(Dispatcher):
     LOG, LIFECYCLE = LoneLog, LoneLifecycle
 
     def _watch(self) -> None:
-        """Nobody waits for the script, so it cannot hang."""
+        """No other process waits for a lone script, so it is never ended for hanging."""

@@ -1,4 +1,4 @@
-"""The controller's classes that keep the run's state, for those that act on several of them."""
+"""The parts of the controller that keep the run's state, bundled for classes that use several."""
 
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ class Parts(NamedTuple):
 
 
 class Coordinator(Part):
+    """The base of the classes that act on several parts, such as admission and the phases."""
+
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts.context)
         self._center, self._data, self._settings = parts.center, parts.data, parts.settings

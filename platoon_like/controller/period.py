@@ -1,4 +1,4 @@
-"""`tau = "auto"`: the period that takes the least time to a loss."""
+"""Chooses τ when it is "auto": the period that should reach a given loss in the least time."""
 
 import math
 import statistics
@@ -6,9 +6,10 @@ from collections.abc import Iterable
 
 from platoon_like.run.summary import WorkerSummary
 
-EXAMPLES_COST = 0.011  # of a step of the period, for each other worker; see docs/comparison.md
+# Each step added to τ raises the examples that a run needs by this share, for each other worker.
+EXAMPLES_COST = 0.011  # see docs/comparison.md
 LONGEST = 1000
-EXCHANGES = 4  # that each worker makes between two choices
+EXCHANGES = 4  # each worker makes at least this many between two choices of τ
 MEMORY = 0.75  # the weight of the earlier measurements
 
 
@@ -17,11 +18,12 @@ class AutoTau:
         # In a round the quick wait for the slow, whatever τ is. Only the slowest has no such wait.
         self._combine = min if in_rounds else statistics.mean
         self._before: dict[int, WorkerSummary] = {}
-        self._cost: float | None = None  # of an exchange, in steps
+        self._cost: float | None = None  # how many steps' time an exchange takes
 
     def update(self, workers: Iterable[WorkerSummary], elsewhere: int = 0) -> int | None:
-        """Takes those who are training, and how many other machines have. Returns τ, if they have
-        exchanged enough since the last.
+        """Return a new τ, or None if the workers have exchanged too little since the last choice.
+
+        `workers` are those training here, and `elsewhere` counts the workers of other machines.
         """
         now = {worker.pid: worker for worker in workers}
         self._before = before = {pid: self._before.get(pid, worker) for pid, worker in now.items()}
@@ -36,7 +38,10 @@ class AutoTau:
 
 
 def best_period(cost: float, workers: int) -> int:
-    """Where an exchange takes `cost` steps. A longer period saves time, and needs more examples."""
+    """The best τ if an exchange takes as long as `cost` steps.
+
+    A longer period spends less time on exchanges, but needs more examples for the same loss.
+    """
     k = EXAMPLES_COST * max(workers - 1, 1)
     near = min(int(math.sqrt(cost * max(1 - k, 0) / k)), LONGEST - 1)
     return min(max(near, 1), near + 1, key=lambda tau: (1 + cost / tau) * (1 + k * (tau - 1)))

@@ -22,24 +22,27 @@ from platoon_like.hardware.reader import read_machine
 from platoon_like.ipc import messages
 from platoon_like.run import events
 
-TIMED_FROM = 8 << 20  # bytes of a model. A smaller one's exchange is quick anywhere.
+TIMED_FROM = 8 << 20  # bytes. A smaller model's exchange is quick anywhere, so it is not timed.
 
 
 class Room(NamedTuple):
-    """In bytes."""
+    """How many bytes a model and its center take."""
 
     model: int
-    center: int  # with its planes
-    beside: int  # its first shard
+    center: int  # including all its planes
+    beside: int  # the copies for joins between machines, which lie beside the first shard
 
     def on(self, gpu: str, center: str) -> int:
+        """The bytes that `gpu` must hold if the center's location is `center`."""
         shards = location.shards(center)
         return self.center * shards.count(gpu) // len(shards) + self.beside * (gpu == shards[0])
 
 
 class Placement(Part):
-    """Helper processes try out the places on GPUs while the workers start, and the first model
-    settles where the center goes. Every worker checks its own path to there before it attaches.
+    """Chooses where the center goes, and which CPUs each worker gets.
+
+    Helper processes try out the places on GPUs while the workers start, and the first model
+    settles the choice. Every worker checks its own path to the center before it attaches.
     """
 
     def __init__(self, context: Context, name: str) -> None:
@@ -72,8 +75,8 @@ class Placement(Part):
         return assign(self._machine, self._devices, self._config.run.cpus).affinities[rank]
 
     def path_check(self, rank: int, room: Room, weights_device: str) -> messages.PathCheck:
-        """The check that a worker must pass before it may attach."""
-        is_validator = rank == len(self._config.run.devices)  # whose device must not decide
+        """Prepare the check of a worker's path, which must succeed before it may attach."""
+        is_validator = rank == len(self._config.run.devices)  # it must not settle the place
         if self._location is None and not (is_validator and self._plan.on_gpus):
             self._location = self._settle(room, weights_device)
         if self._location is None:
@@ -86,7 +89,7 @@ class Placement(Part):
         return messages.PathCheck(handle=scratch.handle)
 
     def confirm_path(self, rank: int, finding: Finding) -> None:
-        """Finish a worker's check from this side, and turn the worker away if it fails."""
+        """Do the controller's half of a worker's check, and turn the worker away if it fails."""
         if rank not in self._scratches:
             raise Error("no check was asked of this worker")
         scratch, device = self._scratches.pop(rank)
@@ -142,7 +145,10 @@ class Placement(Part):
         return chosen
 
     def _lacks_room(self, room: Room, leave_room: bool, center: str) -> str | None:
-        """Allocating comes last, as it costs a context on each GPU."""
+        """Why the center does not fit at the location `center`, or None if it fits.
+
+        A trial allocation comes last, as it costs a CUDA context on each GPU.
+        """
         for gpu in location.gpus(center) if leave_room else ():
             free = nvml.free_memory(described := self._machine.gpu(gpu))
             free = described.memory if free is None else free

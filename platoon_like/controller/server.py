@@ -1,4 +1,4 @@
-"""The controller's loop, and everything that it must give back when it ends."""
+"""The controller's loop, and the release of everything that it holds when it ends."""
 
 import contextlib
 import signal
@@ -32,7 +32,7 @@ def serve(
     parent: Process | None = None,
     stop: threading.Event | None = None,
 ) -> int:
-    """Serve a claimed run to its end, or `parent`'s, and return the exit status."""
+    """Serve a claimed run until it ends or `parent` dies, and return the exit status."""
     address = Address.new(run.path)
     kind = LoneDispatcher if mode is Mode.LONE else Dispatcher
     leftovers.remove()
@@ -84,7 +84,7 @@ def _loop(
         for request, caller in listener.receive(tick):
             heed_signals()  # the signal that ended a worker is the cause, not its death
             dispatcher.handle(request, caller)
-            heed_stop()  # before the reply is sent
+            heed_stop()  # a command's own stop() counts before its reply is sent
             if lifecycle.over() or checkpointer.busy:
                 break
         heed_signals()

@@ -18,20 +18,21 @@ class LiveSettings(Part):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         config, machines = self._config, self._machines
-        self._size, self._fewest = machines.own, min(machines.workers)  # α = β / p must suit all
+        # α = β / p is largest on the machine with the fewest workers, and must be valid there too.
+        self._size, self._fewest = machines.own, min(machines.workers)
         self._rate: float | None = None
         self._attached = False
         self._most_training = 0
         self._deterministic, self._auto_tau = config.run.deterministic, AutoTau(config.ordered)
         self.sync = config.sync
-        self.rate_is_used = True  # else the ρ that follows from it is not in force
-        self.warming_up = False  # only η is in force yet
-        self.staying: str | None = None
-        self.switched_at: int | None = None
-        self.holds_until = 0  # the examples at which what workers were last told is out of date
+        self.rate_is_used = True  # some weights train at that rate; otherwise ρ is not shown
+        self.warming_up = False  # during the warm-up, only η is in force
+        self.staying: str | None = None  # why the workers still average their gradients
+        self.switched_at: int | None = None  # the step at which they stopped doing so
+        self.holds_until = 0  # the examples at which the last round's settings go out of date
 
     def learn_rate(self, rate: float | None) -> None:
-        """A worker attached, with an optimizer of this default rate or with none."""
+        """Note the default rate of an attaching worker's optimizer, or None if it has none."""
         self._rate, self._attached = self._rate or rate, True
         self._check(self.sync)
 
@@ -52,7 +53,7 @@ class LiveSettings(Part):
             block.notify()
 
     def dictate(self) -> settings.Settings:
-        """What holds from the end of a round."""
+        """Return the settings that all workers must use from the end of this round on."""
         self.holds_until = settings.next_change(self.sync, self._block.examples)
         return self.now()
 
@@ -71,15 +72,20 @@ class LiveSettings(Part):
         return warnings
 
     def restore(self, sync: Sync) -> None:
+        """Take over the live settings of a checkpoint, or those of the leading machine."""
         settings.check(sync, self._size, typed="the earlier run's `set`")
         self._adopt(sync)
 
     def now(self, ending: bool = False) -> settings.Settings:
-        """Workers stop one by one, so a run that is `ending` is described at full strength."""
+        """The settings in force, for the workers that are training.
+
+        Workers stop one by one, so for a run that is `ending`, p is the most that ever trained.
+        """
         workers = (not ending and self._block.training) or self._most_training or self._size
         return self.among(workers)
 
     def among(self, workers: int) -> settings.Settings:
+        """The settings that would be in force now with this many workers training."""
         block, sync = self._block, self.sync
         now = settings.settings_at(sync, block.examples, workers, self._rate, block.measured_tau)
         now = replace(now, warming_up=self.warming_up, switched_at=self.switched_at)

@@ -29,12 +29,15 @@ def require_function(config: Config) -> None:
 
 
 class EarlyStopping:
-    """Only periodic validations bear on patience: looking at a run must not change its end."""
+    """Decides when the scores end a run: at `stop.target`, or when patience runs out.
+
+    Only periodic validations count towards patience, so that a `valid` cannot use it up.
+    """
 
     def __init__(self, config: Config) -> None:
         self._rules, self._target = config.validation, config.stop.target
         self.leader: Score | None = None  # the best periodic validation
-        self.misses = 0  # periodic ones since
+        self.misses = 0  # the periodic validations since then
 
     def record(self, score: Score) -> None:
         if self._rules.beats(self._value(score), self._value(self.leader)):
@@ -61,7 +64,7 @@ class _Running:
 
 
 class Validations(Part):
-    """One at a time. The worker that validates also saves the best center."""
+    """Hands out validations one at a time. The worker that validates also saves the best center."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -72,7 +75,7 @@ class Validations(Part):
         self._askers: list[Caller] = []  # they wait for a snapshot taken after they asked
         self._running: _Running | None = None
         self._final_done = False
-        self._syncs: int | None = 0  # as the latest periodic one has found them
+        self._syncs: int | None = 0  # all workers' exchanges at the latest periodic validation
         self.results: list[Result] = []
         self.last: Score | None = None
         self.reason_to_stop: str | None = None
@@ -96,7 +99,7 @@ class Validations(Part):
         self.reason_to_stop = self._stopping.reason(state.leader)
 
     def follow(self, state: ValidationState) -> None:
-        """Take over a state whose results come after those that are here."""
+        """Take over a checkpoint's or the leading machine's state, and append its results."""
         self._stopping.leader, self._stopping.misses = state.leader, state.misses
         self.last, self._validated_at = state.last, state.validated_at
         self._period, self._syncs = self._period or state.period, state.syncs
@@ -140,11 +143,11 @@ class Validations(Part):
             asker.reply(result.score)
 
     def began(self, member: Member) -> float:
-        """When the validation that it is doing began, or 0."""
+        """The time at which `member` began its validation, or 0 if it is not validating."""
         return self._running.began if self._running and self._running.member is member else 0.0
 
     def abandon(self, member: Member) -> None:
-        """A worker is gone. Its validation goes to another, though it may have saved a best."""
+        """Free the validation of a worker that is gone. It may already have saved a best center."""
         if self._running and self._running.member is member:
             self._askers, self._running = self._askers + self._running.askers, None
             self.best = best.score(self._run.best, self._metric) or self.best
@@ -157,7 +160,7 @@ class Validations(Part):
         return self.under_way or self._is_due()
 
     def advance(self, free: list[Member]) -> None:
-        """Put one of those who are `free` to work, and tell the training workers what is due."""
+        """Give a validation that is due to a `free` member, and publish when the next is due."""
         training = self._roster.training()
         if training and not any(m.validates for m in training + self._roster.validators()):
             while self._askers:
@@ -177,7 +180,7 @@ class Validations(Part):
         return self._final_done or not (self._roster.validators() or coming)
 
     def dismiss(self) -> None:
-        """The run has ended: there will be no score for those who still wait."""
+        """Tell the users who still wait for a score that the run has ended."""
         for asker in self._askers + (self._running.askers if self._running else []):
             asker.reply(None)
         self._askers, self._running = [], None
@@ -196,6 +199,9 @@ class Validations(Part):
         return NEVER if ending and not self._deterministic else self._next_period()
 
     def _next_period(self) -> int:
-        """Periods that passed during a validation are skipped, so validations never queue up."""
+        """The examples at which the next periodic validation is due.
+
+        Periods that went by during a validation are skipped, so validations never queue up.
+        """
         period = self._period
         return (self._validated_at // period + 1) * period if period else NEVER

@@ -1,4 +1,4 @@
-"""Where a live run's controller is found."""
+"""The address by which workers and commands find a live run's controller."""
 
 import secrets
 import shutil
@@ -18,7 +18,7 @@ class Address(msgspec.Struct, frozen=True):
     host: str
     process: Process
     token: str
-    directory: tuple[int, int] | None = None  # the device and inode, which a copy does not share
+    directory: tuple[int, int] | None = None  # the run directory's device and inode
 
     @classmethod
     def new(cls, directory: Path) -> Self:
@@ -44,6 +44,7 @@ class Address(msgspec.Struct, frozen=True):
         return f"/platoon-like-{self.token}-center"
 
     def belongs_to(self, directory: Path) -> bool:
+        """Whether `directory` is this controller's run directory, and not a copy of it."""
         return not self.local or self.directory in (None, _identity(directory))
 
     def live(self) -> bool:

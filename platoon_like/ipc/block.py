@@ -12,7 +12,7 @@ from platoon_like.ipc.notes import SharedNote
 from platoon_like.system import shared_memory
 
 MAX_UNTRAINED = 1024  # batches that one worker may hold, and still pass on if it dies
-STREAM_EPOCH = 2**40  # positions, since a stream's length is unknown
+STREAM_EPOCH = 2**40  # the data positions in an epoch of a stream, whose length is unknown
 
 Span = tuple[int, int]  # data positions [begin, end): epoch × examples an epoch + offset
 
@@ -32,22 +32,22 @@ class Phase(enum.IntEnum):
 
 
 class Slot(ctypes.Structure):
-    """One rank's counters, written by its worker alone. They outlive that worker."""
+    """One rank's counters, which only its worker writes while it lives. They outlive the worker."""
 
     _fields_ = (
         ("steps", c_int64),
         ("syncs", c_int64),
         ("synced_at", c_int64),  # its steps at the latest exchange
         ("unsynced_examples", c_int64),  # its examples since then
-        ("synced_examples", c_int64),  # and before then, since the controller began
-        ("synced_position", c_int64),
-        ("epoch", c_int64),  # of the data
-        ("epoch_begun", c_int64),  # during an epoch of the script's: 1 more than `epoch` was
-        ("script_epoch", c_int64),  # the numbers from epochs() that it is done with
+        ("synced_examples", c_int64),  # its examples before then, since the controller began
+        ("synced_position", c_int64),  # its `position` at the latest exchange
+        ("epoch", c_int64),  # the epoch of the data that it is in
+        ("epoch_begun", c_int64),  # inside epochs(), 1 + `epoch` at that epoch's start; else 0
+        ("script_epoch", c_int64),  # how many epochs of epochs() the script has finished
         ("position", c_int64),  # in a deterministic run or a stream: the end of its last batch
         ("taken", c_int64),  # batches written to `_spans`
         ("given", c_int64),  # those of them that the script has been given
-        ("given_position", c_int64),  # as `position` will be once it has trained on them
+        ("given_position", c_int64),  # what `position` will be once it has trained on them
         ("trained", c_int64),  # those of them that were trained on
         ("synced_batches", c_int64),  # those that were trained on before the latest exchange
         ("iterating_until", c_double),  # when it left the run's batches; infinity while in them
@@ -58,9 +58,9 @@ class Slot(ctypes.Structure):
         ("staleness", c_int64),  # the others' exchanges between its latest two
         ("distance", c_double),  # from the center, at the latest exchange that measured it
         ("awaits_peers", c_int64),  # whether it has long been waiting for the others' gradients
-        ("commits_at", c_int64),  # the finished passes at which the others have its gradients
+        ("commits_at", c_int64),  # once this many passes are over, the others have its gradients
         ("saving", c_int64),  # whether it is writing its state
-        ("results_seen", c_int64),
+        ("results_seen", c_int64),  # how many results of validations the script has been given
         # Under `platoon-like torchrun`:
         ("passes", c_int64),  # backward passes since the switch that DDP would have averaged
         ("handed_in", c_int64),  # those whose work the center has
@@ -69,18 +69,18 @@ class Slot(ctypes.Structure):
         ("ddp_step_seconds", c_double),
         ("switched_step_seconds", c_double),
         ("_padding", c_char * 56),
-        ("_spans", c_int64 * 2 * MAX_UNTRAINED),  # a ring
-        ("note", SharedNote),  # for the others, with its latest gradients
+        ("_spans", c_int64 * 2 * MAX_UNTRAINED),  # a ring of the batches that it has taken
+        ("note", SharedNote),  # what it tells the others in lockstep with its latest gradients
     )
 
     @property
     def examples(self) -> int:
-        """Since the controller began. Read in this order, none is counted twice."""
+        """The rank's examples since the controller began. This order of reads counts none twice."""
         return int(self.synced_examples + self.unsynced_examples)
 
     @property
     def resume_epoch(self) -> int:
-        """A resumed script begins its epoch again."""
+        """The epoch at which this rank would resume: a script begins an unfinished epoch again."""
         return int(begun - 1 if (begun := self.epoch_begun) else self.epoch)
 
     def hold(self, span: Span) -> None:
@@ -91,7 +91,7 @@ class Slot(ctypes.Structure):
         return self._since(self.trained)
 
     def unsynced(self) -> list[Span]:
-        """The batches that the center has had nothing from."""
+        """The batches whose work has not reached the center."""
         return self._since(self.synced_batches)
 
     def mark_trained(self) -> None:
@@ -109,7 +109,10 @@ class Slot(ctypes.Structure):
 
 
 class Block(ctypes.Structure):
-    """The controller counts its `changes`, so a step need only watch that one word."""
+    """The shared memory in which a run keeps its locks, counters and flags.
+
+    The controller counts its writes in `changes`, so a step need only watch that one word.
+    """
 
     _fields_ = (
         ("locks", Locks),
@@ -117,7 +120,7 @@ class Block(ctypes.Structure):
         ("asynchronous_examples", c_int64),
         ("cursor", c_int64),  # the next data position to hand out
         ("all_syncs", c_int64),
-        ("lockstep_examples", c_int64),  # all of the group write the same number
+        ("lockstep_examples", c_int64),  # every worker in lockstep writes the same number here
         ("streams", c_int64),  # whether the data is a stream, of which each rank has its own share
         ("looked_at", c_int64),  # under torchrun, the latest pass at which a rank took the center
         ("review_at", c_int64),  # and the pass at which one wants to talk to the others
@@ -137,19 +140,20 @@ class Block(ctypes.Structure):
         ("measured_tau", c_int64),
         ("phase", c_int64),
         ("workers", c_int64),  # on this machine
-        ("lead", c_int64),  # the rank among them that does what only one may
-        ("earlier_examples", c_int64),  # those of the checkpoint that the run resumes from
+        ("lead", c_int64),  # the rank that does what only one worker may, such as going first
+        ("earlier_examples", c_int64),  # the examples of the checkpoint that the run resumes from
         ("round_examples", c_int64),
-        ("others_examples", c_int64),  # other machines', apart from those in lockstep
+        ("others_examples", c_int64),  # other machines' examples, apart from those in lockstep
         ("round_at", c_int64),  # the examples at which workers in lockstep should come to a round
         ("group_size", c_int64),
         ("results", c_int64),  # counts the validations
-        ("earlier_steps", c_int64),  # the run's, beyond those in the slots
+        ("earlier_steps", c_int64),  # the run's steps that no slot counts
         ("round_steps", c_int64),  # all steps, as of the latest round
-        ("round_workers", c_int64),  # who took part in that
-        ("whole_permutation", c_int64),  # as in Position
+        ("round_workers", c_int64),  # how many workers took part in that round
+        ("whole_permutation", c_int64),  # whether even a huge epoch is shuffled in memory
         ("_slot_padding", c_char * 8),
-        # In lockstep on several machines. While it is odd, the controller adds their gradients.
+        # For lockstep on several machines. While `summing` is odd, the controller is adding the
+        # other machines' gradients.
         ("summing", Counter),
         ("others_note", SharedNote),
         ("_note_padding", c_char * 40),
@@ -179,23 +183,28 @@ class Block(ctypes.Structure):
 
     @property
     def examples(self) -> int:
-        """The run's. Each phase counts its own, so that each word has one writer."""
+        """All the run's examples. Each phase counts its own, so that each word has one writer."""
         return int(self.asynchronous_examples + self.examples_elsewhere)
 
     @property
     def examples_elsewhere(self) -> int:
-        """Than in this machine's asynchronous phase. During that, a change to them is notified."""
+        """The run's examples outside this machine's asynchronous phase.
+
+        If they change during that phase, the controller calls `notify`.
+        """
         in_rounds = self.round_examples + self.lockstep_examples
         return int(self.earlier_examples + in_rounds + self.others_examples)
 
     @property
     def steps_taken(self) -> int:
-        """By all workers, whether or not a round has counted them."""
+        """The steps of all workers, whether or not a round has counted them."""
         return int(self.earlier_steps + sum(slot.steps for slot in self.slots[: self.workers]))
 
     def steps(self, own: Slot | None = None) -> int:
-        """All workers'. Between two rounds a worker takes the others to be at its `own` pace, so
-        that all meet the same numbers, whatever their timing.
+        """The steps of all workers, as schedules and budgets count them.
+
+        Between two rounds a worker assumes that the others keep the pace of its `own` slot, so
+        that all workers meet the same numbers, whatever their timing.
         """
         if not self.in_rounds:
             return self.steps_taken
@@ -203,4 +212,5 @@ class Block(ctypes.Structure):
         return int(self.round_steps + since * self.round_workers)
 
     def notify(self) -> None:
+        """Make every worker look at the block again at its next step."""
         native.add(self.address_of("changes"), 1)

@@ -36,7 +36,7 @@ class _Reply(msgspec.Struct):
 
 
 class Channel:
-    """The asking end."""
+    """The end of the socket from which a worker, the launcher or a command sends requests."""
 
     def __init__(self, address: Address) -> None:
         if (
@@ -62,7 +62,7 @@ class Channel:
             sent = False
             while True:
                 sent = sent or self._send(request)
-                live = self._address.live()  # first, so that its last words are still read
+                live = self._address.live()  # before the poll, so a last reply is still read
                 if self._socket.poll(POLL_MS):
                     with contextlib.suppress(zmq.Again):  # it was a late reply
                         reply = msgspec.msgpack.decode(self._socket.recv(zmq.NOBLOCK), type=_Reply)
@@ -107,7 +107,7 @@ class Caller:
 
 
 class Listener:
-    """The controller's end.
+    """The controller's end of the socket.
 
     Replies wait in an outbox until the request at hand has been dealt with, so whoever gets one
     finds the control block already up to date.
@@ -126,7 +126,7 @@ class Listener:
         self._token, _listening[address.token] = address.token, threading.get_ident()
 
     def receive(self, seconds: float) -> Iterator[tuple[Request, Caller]]:
-        """The requests that arrive in the next `seconds`."""
+        """Yield the requests that arrive in the next `seconds`, and send the replies so far."""
         deadline = time.monotonic() + seconds
         self._flush()
         while (left := deadline - time.monotonic()) > 0 and self._socket.poll(int(left * 1000) + 1):

@@ -13,8 +13,9 @@ TORCHRUN = "_PLATOON_LIKE_TORCHRUN"  # the run directory, in the ranks of `plato
 
 
 def kill_launched(run: str, ranks: Iterable[int]) -> None:
-    """Kill what launched workers have started. A child that has left its worker's process group
-    and outlived it is still known by the variables that it inherited.
+    """Kill the launched workers of these ranks, and every process that they have started.
+
+    A child that has left its worker's process group is still known by the variables it inherited.
     """
     marks = {f"{LAUNCHED_RANK}={rank}".encode() for rank in ranks}
     for found, entries in process.environments():

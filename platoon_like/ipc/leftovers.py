@@ -1,7 +1,7 @@
 """Removing the shared memory and the sockets of runs that were killed outright.
 
-A controller holds a file lock on each such thing. That tells a live run's from a dead one's even
-across containers, where process ids mean nothing.
+A controller holds a file lock on each of its segments and on its socket's folder. The lock tells a
+live run from a dead one even across containers, where process ids mean nothing.
 """
 
 import contextlib

@@ -14,16 +14,16 @@ NOTE_BYTES = 12288
 
 
 class LockstepNote(msgspec.Struct, array_like=True):
-    weight: int  # in the mean
-    examples: int  # that the run has yet to count
+    weight: int  # of this worker's gradients in the mean
+    examples: int  # the worker's examples that the run has yet to count
     batch: int  # the examples of the step under way, as far as they are known
     round_at: int  # the run's examples at which it wants a round with the controller
     rates: list[float]
     eta: float | None
     skips: bool = False  # it has no gradients to give
-    not_finite: str | None = None  # the first of its gradients that is not
+    not_finite: str | None = None  # the name of its first gradient that is not finite
     unused: bytes = b""  # a bit for each tensor that has no gradient
-    optimizer: int | None = None  # whose gradients it gives, unless it gives all
+    optimizer: int | None = None  # the optimizer whose gradients it gives, or None for all
     evidence: Evidence | None = None
     squares: list[float] = []  # its own gradients' squared norms, if their agreement is due
 
@@ -36,7 +36,7 @@ _DECODER = msgspec.msgpack.Decoder(LockstepNote)
 
 
 class SharedNote(ctypes.Structure):
-    """Room for one in shared memory."""
+    """Room for one LockstepNote in shared memory."""
 
     _fields_ = (("_size", ctypes.c_int64), ("_data", ctypes.c_uint8 * NOTE_BYTES))
 
@@ -64,12 +64,12 @@ def pooled_evidence(notes: Iterable[LockstepNote]) -> Evidence | None:
 
 
 def summed_squares(notes: Sequence[LockstepNote]) -> list[float]:
-    """Empty unless all have measured."""
+    """Sum the notes' squared norms. The result is empty unless every worker has measured them."""
     return [sum(each) for each in zip(*(note.squares for note in notes), strict=False)]
 
 
 def combine(notes: Sequence[LockstepNote]) -> LockstepNote:
-    """One that has the effect of them all."""
+    """Merge several workers' notes into one that has the same effect."""
     return msgspec.structs.replace(
         notes[0],
         weight=sum(note.weight for note in notes),

@@ -25,7 +25,7 @@ class Result(msgspec.Struct, frozen=True):
     score: Score
     step: int
     best: bool
-    periodic: bool  # it was due, and the center had moved since the last that was
+    periodic: bool  # it was due, and the center had moved since the last periodic validation
 
 
 def describe(metrics: Metrics) -> str:

@@ -1,4 +1,4 @@
-"""best.safetensors carries its own score, which so survives whatever the file survives."""
+"""Writes and reads best.safetensors. Its score is in its header, so the two never disagree."""
 
 from pathlib import Path
 
@@ -15,12 +15,12 @@ def write(path: Path, score: Score, weights: files.HostWeights) -> None:
 
 
 def score(path: Path, metric: str) -> Score | None:
-    """None unless there is a file, and it has a value for `metric`."""
+    """The score in the file's header, or None if there is no file or it lacks `metric`."""
     found = files.read_header(path)[0]
     metrics = msgspec.json.decode(found.get("metrics", "{}"), type=Metrics)
     return None if metrics.get(metric) is None else Score(int(found["examples"]), metrics)
 
 
 def fits(path: Path, layout: Layout) -> bool:
-    """Whether the file, if there is one, can be this model's."""
+    """Whether the file is missing, or has exactly the tensors and shapes of `layout`."""
     return files.read_header(path)[1] in ({}, {t.name: t.shape for t in layout.tensors})

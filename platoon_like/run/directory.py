@@ -30,7 +30,7 @@ RESERVE_BYTES = 1 << 18  # room for the last summary, should the disk fill up
 
 
 class InUse(UsageError):
-    """Another run has the directory."""
+    """Another live run holds the lock on the run directory."""
 
 
 class RunDir:
@@ -58,18 +58,18 @@ class RunDir:
         return cls(Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))
 
     def of_machine(self, index: int) -> "RunDir":
-        """The lead has the run's own directory, and each other machine one inside it."""
+        """A machine's directory: the run's own for machine 0, and one inside it for the others."""
         return RunDir(self.path / "machines" / str(index)) if index else self
 
     def lead(self, machines: Machines) -> "RunDir":
-        """The reverse of `of_machine`."""
+        """The run's own directory, which is machine 0's, found from any machine's directory."""
         return self if machines.leads else RunDir(self.path.parents[1])
 
     def machines(self, config: Config) -> Machines:
         return self.recorded_machines() or Machines.single(config)
 
     def recorded_machines(self) -> Machines | None:
-        """Only a run on several records them."""
+        """The machines in machines.json, or None for a run on one machine, which has none."""
         try:
             return msgspec.json.decode(self.machines_file.read_bytes(), type=Machines)
         except FileNotFoundError:
@@ -78,7 +78,7 @@ class RunDir:
             raise Error(f"cannot read {self.machines_file}: {error}") from None
 
     def log_of(self, rank: int, config: Config) -> Path:
-        """`rank` is on this machine."""
+        """The log file of the worker or validator that has `rank` on this machine."""
         if rank == len(config.run.devices):
             return self.logs / "validator.log"
         return self.logs / f"worker-{self.machines(config).rank(rank)}.log"
@@ -111,10 +111,12 @@ class RunDir:
             yield lock.fileno()
 
     def used(self) -> bool:
+        """Whether any run has left something here that a new one would overwrite."""
         files = (self.config, self.summary, self.events, self.best, self.center)
         return any(map(disk.size, files))
 
     def claimed(self) -> bool:
+        """Whether a run has got as far as writing its first summary here."""
         return self.summary.is_file()
 
     def read_config(self) -> Config:
@@ -144,7 +146,7 @@ class RunDir:
         disk.write_json(self.summary, summary)
 
     def mark_ended(self, state: State, reason: str) -> None:
-        """Unless the summary tells of an ending already."""
+        """Record an ending in the summary, unless it has one already."""
         if not (summary := self.read_summary()).ended:
             self.write_summary(replace(summary, state=state, reason=reason))
 
@@ -175,7 +177,7 @@ class RunDir:
             time.sleep(0.01)
 
     def outcome(self) -> Summary:
-        """The summary of a run whose controller is gone, which may not have had the last word."""
+        """The summary of a run whose controller is gone, with an ending even if none was saved."""
         if (summary := self.read_summary()).ended:
             return summary
         if self._published() and not self.address():
@@ -186,7 +188,7 @@ class RunDir:
         return _try_lock(lock, fcntl.LOCK_EX) and not ((found := self.address()) and found.live())
 
     def _await(self, lock: IO[bytes]) -> bool:
-        """A controller that is not live here may have died with its machine."""
+        """Wait for the lock, and for longer if its holder may have died with another machine."""
         if self._retry(lock, LOCK_SECONDS):
             return True
         if not (address := self.address()) or address.live():

@@ -112,19 +112,20 @@ class End(Event):
     reason: str | None
 
 
+# The kinds that `read` yields.
 _Incident = Start | Connected | Set | WarmedUp | Returned | Loss | Warned
 _Read = _Incident | Placement | FirstStep | Progress | Validation | Checkpoint
 
 
 def append(path: Path, event: Event) -> None:
-    """A full disk loses the line, and does not end the run."""
+    """Add an event to the file. A full disk loses the line, and does not end the run."""
     head = {"event": event.__struct_config__.tag, "time": time.time()}
     with contextlib.suppress(OSError), path.open("ab") as file:
         file.write(msgspec.json.encode(head | msgspec.structs.asdict(event)) + b"\n")
 
 
 def read(path: Path, offset: int = 0) -> Iterator[Event]:
-    """It skips the kinds that no reader uses, and lines that a crash has torn."""
+    """Yield the events from byte `offset` on, skipping torn lines and kinds that nobody reads."""
     decoder = msgspec.json.Decoder(_Read)
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(offset)

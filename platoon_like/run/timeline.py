@@ -50,7 +50,7 @@ class Timeline:
         self._write(RECORD.pack(kind, Lane.SCRIPT, -1, begin, time.monotonic()))
 
     def add_pass(self, stamps: Iterable[list[float]], background: bool) -> None:
-        """`stamps` has, for each stripe, the Stamps of walk.h."""
+        """Note a pass, given when each stripe's lock was asked for, taken and done with."""
         if self._room <= 0:
             return
         lane, records, previous = Lane(background), [], 0.0
@@ -63,7 +63,7 @@ class Timeline:
         self._write(b"".join(records))
 
     def between(self, step: Callable[P, None]) -> Callable[P, None]:
-        """`step`, with the time between two of its calls noted as training."""
+        """Wrap `step`, so that the time between two of its calls is noted as training."""
         returned = 0.0
 
         def traced(*arguments: P.args, **keywords: P.kwargs) -> None:
@@ -112,7 +112,7 @@ def collecting(run: RunDir, config: Config, warn: Callable[[str], None]) -> Iter
 def _events(
     parts: Path, config: Config, origin: float, warn: Callable[[str], None]
 ) -> Iterator[dict[str, Any]]:
-    """In the Chrome trace format, whose times are microseconds."""
+    """Yield all ranks' records in the Chrome trace format, whose times are microseconds."""
     for rank, device in enumerate(config.devices):
         if not (path := parts / str(rank)).exists():
             continue

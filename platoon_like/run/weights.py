@@ -43,7 +43,10 @@ def write(path: Path, blobs: Mapping[str, Blob], metadata: Mapping[str, str]) ->
 
 
 def read(path: Path) -> dict[str, Bytes]:
-    """Straight into the arrays. For raw bytes, safetensors would hold the file in memory twice."""
+    """Read each tensor's bytes straight into an array.
+
+    The safetensors library would hold the file in memory twice to give raw bytes.
+    """
     try:
         with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -70,7 +73,7 @@ class HostWeights:
     def __init__(
         self, layout: Layout, saved: Mapping[str, Bytes] | None = None, prefix: str = ""
     ) -> None:
-        """It holds zeros, or what `blobs` has `saved`."""
+        """Start from zeros, or from the `saved` tensors whose names begin with `prefix`."""
         self.layout = layout
         self.buffers = [
             _as_stored(t, saved[prefix + t.name]) if saved else np.zeros(t.nbytes, np.uint8)
@@ -82,7 +85,7 @@ class HostWeights:
         return [buffer.ctypes.data for buffer in self.buffers]
 
     def blobs(self, prefix: str = "") -> dict[str, Blob]:
-        """It uses the copy up, so that there is never a second one."""
+        """Give up the tensors for writing. This empties the object, so no second copy is made."""
         blobs = {}
         for tensor in self.layout.tensors:
             items = self.buffers.pop(0).view(f"u{ITEM_BYTES[tensor.dtype]}")

@@ -12,7 +12,10 @@ from platoon_like.errors import Error
 
 
 def draw() -> None:
-    """The run may not have begun, or may be too busy to answer; its launcher says if it fails."""
+    """Keep the panel up to date, and try again after any error.
+
+    The run may not have begun, or may be too busy to answer. Its launcher says if it fails.
+    """
     while True:
         with contextlib.suppress(Error):
             keep_drawing(Path(sys.argv[1]), screen)

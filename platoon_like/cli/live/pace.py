@@ -8,7 +8,10 @@ WINDOW_SECONDS = 30
 
 
 class Pace:
-    """Until there are two observations, it is the average since the run began."""
+    """A run's recent examples a second, and the time that it has left at that speed.
+
+    Until there are two observations, the speed is the average since the run began.
+    """
 
     def __init__(self) -> None:
         self._seen: deque[Summary] = deque()
@@ -25,6 +28,6 @@ class Pace:
         first = seen[0] if seen else Summary(sync=now.sync)
         seen.append(now)
         seconds, done = now.seconds - first.seconds, now.progress or 0
-        gained = done - (first.progress or 0)
+        advance = done - (first.progress or 0)
         self.examples_a_second = (now.examples - first.examples) / seconds if seconds else None
-        self.seconds_left = seconds * (1 - done) / gained if seconds and gained > 0 else None
+        self.seconds_left = seconds * (1 - done) / advance if seconds and advance > 0 else None

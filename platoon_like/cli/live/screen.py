@@ -22,7 +22,10 @@ def is_terminal(fd: int) -> bool:
 
 
 class Screen:
-    """Threads may share it. A terminal that has closed only loses what is written."""
+    """A terminal with output above and a panel below, which several threads may write to.
+
+    If the terminal has closed, what is written is lost, and nothing is raised.
+    """
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -74,7 +77,7 @@ class Screen:
                 data = data[os.write(self._fd, data) :]
 
     def _in_foreground(self) -> bool:
-        """A job in the background must not draw over the shell's prompt."""
+        """Whether this job has the terminal. One that does not must not draw over the prompt."""
         try:
             return os.tcgetpgrp(self._fd) == os.getpgrp()
         except OSError:  # not our controlling terminal, so there are no jobs to respect

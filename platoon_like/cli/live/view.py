@@ -30,7 +30,7 @@ def line(summary: Summary, pace: Pace) -> str:
 
 
 def panel(summary: Summary, pace: Pace, columns: int, rows: int, encoding: str) -> list[str]:
-    """Styled lines that fit in `columns` and `rows`."""
+    """Draw the run's status as styled lines that fit in `columns` and `rows`."""
     facts = Table.grid(padding=(0, 1))
     facts.add_column(style="bold", width=8, no_wrap=True)
     facts.add_column(no_wrap=True)
@@ -39,7 +39,7 @@ def panel(summary: Summary, pace: Pace, columns: int, rows: int, encoding: str) 
         facts.add_row("progress", _progress(summary.progress, pace))
     facts.add_row("sync", f"{summary.sync.rule} {summary.sync}")
     if summary.speed_up:
-        facts.add_row("gain", summary.speed_up)
+        facts.add_row("speed-up", summary.speed_up)
     for name, score in _scores(summary):
         facts.add_row(name, score, style="green" if name == "best" else None)
     room = rows - facts.row_count - 1

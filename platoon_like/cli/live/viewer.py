@@ -20,7 +20,7 @@ CLOSING_SECONDS = 10
 
 @contextlib.contextmanager
 def viewing(run: RunDir) -> Iterator[None]:
-    """What this process and its children write scrolls above the view.
+    """Show the live view, with what this process and its children write scrolling above it.
 
     There is no view if either output is redirected: `tee` or a pager would write over it.
     """

@@ -1,4 +1,4 @@
-"""Following a run until it ends."""
+"""Shows a run's status again and again until the run ends."""
 
 import contextlib
 import signal
@@ -20,7 +20,7 @@ LINE_SECONDS = 10
 
 
 def until_ended(directory: Path) -> None:
-    """The live view on a terminal, and otherwise a line now and then."""
+    """Show the live view on a terminal, or else a line now and then, until the run ends."""
     if is_terminal(sys.stdout.fileno()):
         with on_screen(sys.stdout.fileno()) as screen:
             keep_drawing(directory, screen)

@@ -1,4 +1,4 @@
-"""A plot as SVG. Users' words stay out of it: titles and legends are the page's own text."""
+"""Draws a plot as SVG. Titles and legends hold users' words, so the page writes those itself."""
 
 import io
 import re
@@ -67,7 +67,7 @@ def _examples_axis(axes: Axes) -> int:
 
 
 def _time_axis(axes: Axes, plot: Plot) -> int:
-    """Returns the seconds in the unit that it chose."""
+    """Label the x-axis in seconds, minutes or hours, and return the seconds in that unit."""
     longest = max(curve.points[-1, 1] for curve in plot.curves)
     units = {"hours": 3600, "minutes": 60}
     name = next((name for name, unit in units.items() if longest > 5 * unit), "seconds")
@@ -76,7 +76,7 @@ def _time_axis(axes: Axes, plot: Plot) -> int:
 
 
 def _value_axis(axes: Axes, plot: Plot) -> None:
-    """The highlighted curves set the scale."""
+    """Choose the y-axis's range and scale to suit the highlighted curves."""
     highlighted = [curve for curve in plot.curves if curve.highlighted] or plot.curves
     low = min(np.nanmin(curve.points[:, 2]) for curve in highlighted)
     high = max(np.nanmax(curve.points[:, 2]) for curve in highlighted)

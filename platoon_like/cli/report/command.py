@@ -1,4 +1,4 @@
-"""From run directories to the report's files."""
+"""Reads run directories, and writes the report's files."""
 
 import math
 import os
@@ -50,7 +50,7 @@ def _write(path: Path, text: str) -> None:
 
 
 def _runs_in(directory: Path) -> list[Path]:
-    """The directory itself, or else the runs right under it, such as a sweep's trials."""
+    """The directory if it is a run, or else the runs right under it, such as a sweep's trials."""
     directory = Path(os.path.normpath(directory.absolute()))
     try:
         if RunDir(directory).claimed():

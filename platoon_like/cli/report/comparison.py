@@ -14,7 +14,10 @@ _FIXED_COLUMNS = {f"sync.{key}" for key in ("rule", "alpha", "beta", "tau", "eta
 
 
 class Comparison:
-    """`target` defaults to the runs' own, or else the best score of the middle run."""
+    """Ranks runs by their best score, and times each to the score `target`.
+
+    `target` defaults to the runs' own `stop.target`, or else the best score of the middle run.
+    """
 
     def __init__(self, runs: Sequence[History], target: float | None = None) -> None:
         self.alike = len({(run.metric, run.config.validation.goal) for run in runs}) == 1
@@ -24,7 +27,7 @@ class Comparison:
         self.varied = _varied([run.config for run in runs])
 
     def rows(self) -> list[dict[str, Any]]:
-        """The best run first. Settings are those in force at a run's end."""
+        """One row for each run, the best first, with the settings in force at the run's end."""
         return [self._row(run) for run in self.runs]
 
     def warnings(self) -> Iterator[str]:
@@ -76,7 +79,7 @@ class Comparison:
 
 
 def flatten(config: Config) -> dict[str, Any]:
-    """The keys that are set, named like "sync.tau"."""
+    """The config's keys that are set, with names like "sync.tau"."""
     tables = as_tables(config)
     return {f"{name}.{key}": value for name in tables for key, value in tables[name].items()}
 

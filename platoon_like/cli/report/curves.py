@@ -13,7 +13,7 @@ from platoon_like.run.summary import WorkerSummary
 
 COLOURS = ("#0b69c7", "#e8710a", "#1a9850", "#d1304b", "#8656c9", "#12a5b8", "#8c564b", "#d960b4")
 GREY = "#b9c0c9"
-MOST_METRICS = 6  # of training, and of validation
+MOST_METRICS = 6  # plotted for training, and as many again for validation
 LARGEST = 1e30  # what a diverging run reports beyond this overflows an axis
 
 Row = tuple[int, float, float | None]  # examples, seconds and a value
@@ -22,7 +22,7 @@ Series = tuple[str, str, list[Row]]  # a label, a colour and their rows
 
 @dataclass(frozen=True)
 class Curve:
-    """`points` has a row of examples, seconds and value each, with NaN for a gap.
+    """One line of a plot. Each row of `points` has examples, seconds and a value, or NaN for a gap.
 
     A curve that is not `highlighted` is drawn grey, and may run off the chart.
     """
@@ -44,7 +44,7 @@ class Plot:
 
 
 def colours(runs: Sequence[History]) -> list[str]:
-    """The best runs get a colour each. Failed ones, whose values may be wild, get none."""
+    """A colour for each run. The worst are grey, as are failed ones, whose values may be wild."""
     failed = [run.summary.state == "failed" for run in runs]
     palette = iter(COLOURS)
     return [GREY if bad and not all(failed) else next(palette, GREY) for bad in failed]
@@ -66,7 +66,10 @@ def plots(runs: Sequence[History], target: float | None) -> tuple[list[Plot], li
 
 
 def thin(points: NDArray[np.float64], most: int) -> NDArray[np.float64]:
-    """Keep both ends and each stretch's extremes, so the best score and any spike survive."""
+    """Cut a curve down to `most` points.
+
+    Both ends and each stretch's extremes are kept, so the best score and any spike survive.
+    """
     if len(points) <= most:
         return points
     values = points[:, 2]
@@ -89,7 +92,10 @@ def _scores(runs: Sequence[History], name: str) -> Iterator[Series]:
 
 
 def _readings(runs: Sequence[History], name: str | None) -> Iterator[Series]:
-    """A training metric, or else the distance: for each worker of one run, or each run's mean."""
+    """The series of the training metric `name`, or of the distance if it is None.
+
+    One run gives a series for each worker. Several give one each, of their workers' mean.
+    """
 
     def read(worker: WorkerSummary) -> float | None:
         if worker.dead:
@@ -115,7 +121,7 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def _plot(title: str, series: Iterable[Series], target: float | None = None) -> Plot:
-    """A series with no value to show gets no curve."""
+    """Make a plot of the series, leaving out any that has no value to show."""
     curves = []
     for label, colour, rows in series:
         points = np.array(rows, np.float64).reshape(-1, 3)

@@ -8,11 +8,11 @@ from platoon_like.run.summary import WorkerSummary
 from platoon_like.text import number
 
 COSTLY_SYNC = 0.1  # of the workers' time
-COSTLY_VALIDATION = 0.2
-SLOW = 0.75  # of the others' steps a second
-DRIFT = 2  # times the distance in the run's second quarter
+COSTLY_VALIDATION = 0.2  # of the workers' time
+SLOW = 0.75  # a worker is slow below this share of the others' steps a second
+DRIFT = 2  # workers drift if their distance grows by this factor after the run's second quarter
 FEWEST_STEPS = 20  # before speeds mean anything
-FEWEST_DISTANCES = 3  # in a quarter
+FEWEST_DISTANCES = 3  # that a quarter of the run must have, for a drift to be judged
 
 
 def findings(run: History) -> list[str]:
@@ -61,7 +61,7 @@ def _overheads(workers: list[WorkerSummary]) -> Iterator[str]:
 
 
 def _slow_workers(workers: list[WorkerSummary]) -> Iterator[str]:
-    """Speed is per second of training, so a worker that validates or waits is not slow."""
+    """Find workers that are slower than the rest. Time spent validating or waiting is left out."""
     if max((worker.steps for worker in workers), default=0) < FEWEST_STEPS:
         return
     speeds = [(w, w.steps / w.train_seconds) for w in workers if w.train_seconds]
@@ -76,7 +76,10 @@ def _slow_workers(workers: list[WorkerSummary]) -> Iterator[str]:
 
 
 def _drift(run: History) -> Iterator[str]:
-    """The first quarter is left out: workers start on the center, so distances must rise."""
+    """Find whether the workers' distance from the center has grown over the run.
+
+    The first quarter is left out: workers start on the center, so distances must rise then.
+    """
     quarters: list[list[float]] = [[], [], [], []]
     for point in run.progress:
         alive = (worker for worker in point.workers if not worker.dead)

@@ -18,7 +18,10 @@ _Point = TypeVar("_Point", Progress, Validation)
 
 @dataclass
 class History:
-    """`incidents` are losses of workers, resumes and changes of settings, with their examples."""
+    """One run's config, summary and events, as a report needs them.
+
+    `incidents` are lost workers, resumes and changes of settings, each with its examples.
+    """
 
     name: str
     config: Config
@@ -34,7 +37,7 @@ class History:
 
     @classmethod
     def read(cls, run: RunDir, name: str) -> Self:
-        """The controller is not asked: it may be suspended, or on another host."""
+        """Read a run from its files alone, since its controller may be suspended or far away."""
         summary = _summary(run)
         try:
             config = run.read_config()
@@ -91,8 +94,10 @@ class History:
                 self.warnings.append(event.text)
 
     def _lose(self, loss: Loss) -> None:
-        """A loss tells only of the launcher's restarts. One by hand or by a resume shows later,
-        when a process connects in that rank, so note where the loss and its incident are kept.
+        """Record a lost worker, and note where, so that the record can be corrected.
+
+        The event tells only of the launcher's restarts. A restart by hand or by a resume shows
+        later, when a process connects in that rank.
         """
         self._vacant[loss.rank] = len(self.losses), len(self.incidents)
         self.losses.append(loss)
@@ -120,7 +125,7 @@ def _summary(run: RunDir) -> Summary:
 
 
 def _extend(points: list[_Point], point: _Point) -> None:
-    """A resumed run steps back to its checkpoint, and what had come after that is void."""
+    """Append a point, and drop any that a resume from an earlier checkpoint has made void."""
     while points and (points[-1].examples > point.examples or points[-1].seconds >= point.seconds):
         points.pop()
     points.append(point)

@@ -11,7 +11,7 @@ from platoon_like.cli.report import charts, curves
 from platoon_like.cli.report.comparison import Comparison, flatten
 from platoon_like.cli.report.findings import findings
 
-PAGE_POINTS = 80_000  # of some 25 bytes each
+PAGE_POINTS = 80_000  # the most in all of a page's curves, at some 25 bytes each
 CURVE_POINTS = 500  # more than a chart has pixels across
 
 
@@ -45,7 +45,7 @@ def render(comparison: Comparison) -> str:
 
 
 def _shown(value: Any) -> str:
-    """How every value in the template becomes text, before it is escaped."""
+    """Turn a value in the template into text, before it is escaped."""
     match value:
         case Markup():
             return value

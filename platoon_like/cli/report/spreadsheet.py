@@ -11,7 +11,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def render(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Every row has the same keys, which become the header."""
+    """Write rows as CSV. Every row has the same keys, which become the header."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_cell, rows[0]))

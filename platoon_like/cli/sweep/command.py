@@ -25,7 +25,7 @@ from platoon_like.system import extras
 from platoon_like.system.process import noting_signals
 from platoon_like.text import printable
 
-SIGNALLED = 128  # plus the signal's number
+SIGNALLED = 128  # a run that a signal ended exits with this plus the signal's number
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAKE_ROOM = "make room on the disk, and the same command continues the sweep"
 
@@ -71,7 +71,7 @@ def _conclude(folder: Path, search: Search) -> None:
 
 
 def _run_trials(folder: Path, search: Search) -> signal.Signals | None:
-    """Returns the signal that cut them short, if one did."""
+    """Run the remaining trials. Returns the signal that cut them short, if one did."""
     warned: set[str] = set()
     with noting_signals() as signals:
         while trial := _next_trial(folder, search):
@@ -111,7 +111,7 @@ def _next_trial(folder: Path, search: Search) -> Trial | None:
 
 
 def _run(run: RunDir, plan: Plan, trial: Trial) -> signal.Signals | None:
-    """Give `trial` its result. After a signal or an error it stays "begun", to be run again."""
+    """Run `trial` and fill in its result. After a signal or an error it stays "begun"."""
     try:
         config = plan.trial_config(trial.point)
     except UsageError as error:
@@ -138,7 +138,7 @@ def _run(run: RunDir, plan: Plan, trial: Trial) -> signal.Signals | None:
 
 
 def _launch(run: RunDir, config: Config, script: Script) -> int:
-    """What `run` would print goes to a log, and a terminal shows only the live view."""
+    """Launch a trial's run. Its output goes to a log, and a terminal shows only the live view."""
     try:
         run.logs.mkdir(parents=True, exist_ok=True)
         log = (run.logs / "output.log").open("ab")
@@ -155,7 +155,7 @@ def _launch(run: RunDir, config: Config, script: Script) -> int:
 
 
 def _has_result(run: RunDir) -> bool:
-    """A run that a full disk has ended says nothing about its settings."""
+    """Whether a run has finished or failed, other than by a full disk, which tells us nothing."""
     if not run.claimed():
         return False
     summary = run.read_summary()

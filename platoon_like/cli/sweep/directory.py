@@ -44,7 +44,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def read_trials(folder: Path, plan: Plan) -> list[Trial]:
-    """Those so far. Raises UsageError if they belong to another plan."""
+    """Read the sweep's trials so far. Raises UsageError if they belong to another plan."""
     try:
         saved = msgspec.convert(tomllib.loads((folder / TRIALS).read_text("utf-8")), _Saved)
         difference = saved.plan.difference(plan)

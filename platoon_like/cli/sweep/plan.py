@@ -20,7 +20,7 @@ PLACEHOLDER = re.compile(r"\{(run_dir|user\.[\w.-]+)\}")
 
 
 class Plan(msgspec.Struct, frozen=True):
-    """A sweep continues only under the plan that it began with.
+    """A sweep's script, config and search space. A sweep continues only under the same plan.
 
     `base` is the config as TOML. With neither `grid` nor `search`, the first trial runs it as it
     is, and the others search the default space around it.
@@ -64,7 +64,10 @@ class Plan(msgspec.Struct, frozen=True):
         return [axis.values for axis in self.space.values() if isinstance(axis, Choices)]
 
     def difference(self, new: Self) -> str | None:
-        """Why `new` cannot continue this plan. Its config is parsed, so newer keys get defaults."""
+        """Why `new` cannot continue this plan, or None if it can.
+
+        This plan's config is parsed first, so that keys of a newer release get their defaults.
+        """
         same = {
             "another script": (self.script, self.module) == (new.script, new.module),
             "other arguments to the script": self.arguments == new.arguments,
@@ -80,7 +83,7 @@ class Plan(msgspec.Struct, frozen=True):
         return resolve.resolve(base, [entries.checked(*item) for item in point.items()])
 
     def trial_script(self, point: Point, run: RunDir) -> Script:
-        """With the trial's values in its arguments. Other braces stay as they are."""
+        """The script with a trial's values filled into its arguments. Other braces are kept."""
         user = {f"user.{key}": value for key, value in resolve.load(self.base).user.items()}
         values = {"run_dir": str(run), **user, **point}
 
@@ -92,7 +95,7 @@ class Plan(msgspec.Struct, frozen=True):
         return Script(self.script, arguments, self.module)
 
     def trial_config(self, point: Point) -> Config:
-        """Only the budget may end a trial: not patience, a target or the clock."""
+        """A trial's config. Only the budget may end it, and not patience, a target or the clock."""
         config = self.config(point)
         return replace(
             config,

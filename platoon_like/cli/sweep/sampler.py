@@ -13,12 +13,15 @@ from optuna.distributions import (
 
 from platoon_like.cli.sweep.space import Choices, Point, Range, Space
 
-RANDOM_TRIALS = 5  # before the sampler has enough to go by
-ATTEMPTS = 30  # at a point that has not been tried
+RANDOM_TRIALS = 5  # the first trials are random, until the sampler has enough to go by
+ATTEMPTS = 30  # how often to draw in search of a point that has not been tried
 
 
 def propose(space: Space, past: Sequence[tuple[Point, float]], seed: int) -> Point | None:
-    """`past` has each point's cost, infinite if it failed. Returns None if it finds no new one."""
+    """Choose the next point to try, or None if no untried one is found.
+
+    `past` has each earlier point with its cost, which is infinite if its trial failed.
+    """
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     distributions = {key: _distribution(axis) for key, axis in space.items()}
     study = optuna.create_study()
@@ -62,7 +65,7 @@ def _value(axis: Choices | Range, param: float) -> object:
 
 
 def _params(space: Space, point: Point) -> Point | None:
-    """None for a point outside the space, as the config's own may be."""
+    """A point as Optuna's parameters, or None if it is outside the space, as the first may be."""
     params = {}
     for key, axis in space.items():
         value = point.get(key)

@@ -16,7 +16,10 @@ DEFAULT_TRIALS = 20
 
 
 class Trial(msgspec.Struct, omit_defaults=True):
-    """It is "refused" if its values do not go together, and "begun" until it has a result."""
+    """One run of a sweep, with its settings and its result.
+
+    It is "begun" until it has a result, and "refused" if its values do not go together.
+    """
 
     name: str
     point: Point
@@ -29,7 +32,7 @@ class Trial(msgspec.Struct, omit_defaults=True):
 
     @property
     def eligible(self) -> bool:
-        """Whether it used its whole budget and has a score, and so may be the best."""
+        """Whether the trial used its whole budget and has a score, and so may be the best."""
         return self.state == "finished" and self.score is not None and self.reason != "stop"
 
 
@@ -43,13 +46,13 @@ class Search:
 
     @property
     def space(self) -> Space:
-        """The default one is known in full only after the first trial, which shows the rate."""
+        """The space to search. The default has η only once the first trial has shown the rate."""
         rate = self.trials[0].rate if self.trials else None
         return self.plan.space or space.default(self.base, rate)
 
     @property
     def ranked(self) -> list[Trial]:
-        """Those with a result, the best first. One that failed comes after all that finished."""
+        """The trials with a result, the best first. Failed ones come after all that finished."""
         ended = [trial for trial in self.trials if trial.state != "begun"]
         return sorted(ended, key=lambda trial: (not trial.eligible, self._cost(trial)))
 
@@ -73,7 +76,7 @@ class Search:
         return propose(self.space, past, self.base.run.seed)
 
     def values(self, trial: Trial) -> Point:
-        """Its point or, for the trial of the config as it is, the config's own β, τ and η."""
+        """A trial's point or, for the trial of the config as it is, the config's β, τ and η."""
         if trial.point:
             return trial.point
         own = settings.settings_at(self.base.sync, 0, len(self.base.run.devices), trial.rate)

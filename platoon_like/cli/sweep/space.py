@@ -36,7 +36,7 @@ Space = dict[str, Choices | Range]
 
 
 def parse(flag: str, texts: Iterable[str]) -> Space:
-    """Each text is like "sync.tau=1,4,16" or, for `--search`, "sync.eta=0.001..0.1"."""
+    """Parse a flag's values, like "sync.tau=1,4,16" or, for `--search`, "sync.eta=0.001..0.1"."""
     space: Space = {}
     for text in texts:
         key, _, values = (part.strip() for part in text.partition("="))
@@ -55,7 +55,10 @@ def parse(flag: str, texts: Iterable[str]) -> Space:
 
 
 def default(config: Config, rate: float | None) -> Space:
-    """β, τ and η, except those that follow a schedule. `rate` is the one that the script uses."""
+    """The space that is searched by default: β, τ and η, except those that follow a schedule.
+
+    `rate` is the learning rate that the script uses without a sweep.
+    """
     sync, workers = config.sync, len(config.run.devices)
     space: Space = {}
     strengths = (sync.alpha, sync.beta, sync.rho)

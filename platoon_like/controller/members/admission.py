@@ -1,4 +1,4 @@
-"""A worker's way in: from connecting, through the center, to its first step."""
+"""Takes a worker from connecting, through loading the center, to its first step."""
 
 from collections.abc import Callable
 
@@ -65,7 +65,7 @@ class Admission(Coordinator):
                 self._roster.move(member, Status.LOADING)
 
     def let_in(self, proceed: Callable[[Member], messages.Proceed]) -> None:
-        """Those who are ready begin to train, unless they start together with one that is not."""
+        """Let the workers that are ready train, unless they must wait for one that is not."""
         late = self._lifecycle.state != "starting"
         for member in [] if self._awaited() else self._roster.at(Status.READY):
             member.answer(replace(proceed(member), pull=late))
@@ -78,13 +78,19 @@ class Admission(Coordinator):
         return resume.inherit(latest, self._config, self._block, member.rank, resuming)
 
     def _awaited(self) -> list[Member]:
-        """Nobody will start a worker by hand for a run that is stopping."""
+        """The members that the others must wait for before training begins.
+
+        A run that is stopping waits for no worker to be started by hand, as none will be.
+        """
         lifecycle, roster = self._lifecycle, self._roster
         in_vain = lifecycle.reason is not None and not roster.launched
         return roster.awaited_at_start() if lifecycle.state == "starting" and not in_vain else []
 
     def _may_provide(self, member: Member) -> bool:
-        """The center is the weights of the first to attach or, in an ordered run, rank 0's."""
+        """Whether this member's weights may become the center.
+
+        Those of the first worker to attach do, or rank 0's if all workers start together.
+        """
         first = self._roster.members[0]
         in_turn = member is first or not (self._config.starts_together and first in self._awaited())
         return in_turn and self._machines.leads and not self._roster.at(Status.LOADING)

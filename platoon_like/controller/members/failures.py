@@ -1,4 +1,4 @@
-"""A worker's way out. However it fails, there is one Failure, and the policy decides."""
+"""Takes a worker out of the run. However it has failed, the policy is given one Failure."""
 
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.members.policy import Action, Failure, FailurePolicy, Kind
@@ -11,13 +11,16 @@ from platoon_like.system.process import describe_exit
 
 
 class Failures(Coordinator):
-    """Under the launcher, a failure is settled once the worker's process has ended."""
+    """Notices that workers have left or failed, and carries out what the policy decides.
+
+    Under the launcher, a failure is settled only once the worker's process has ended.
+    """
 
     def __init__(self, parts: Parts, lifecycle: Lifecycle, phases: Phases) -> None:
         super().__init__(parts)
         self._lifecycle, self._phases = lifecycle, phases
         self._policy = FailurePolicy(self._config.run, self._roster)
-        self._losses: dict[Member, tuple[int, int]] = {}  # steps lost, and batches passed on
+        self._losses: dict[Member, tuple[int, int]] = {}  # steps lost, and batches given back
         self.pending: dict[Member, Failure] = {}  # known before the process has ended
 
     def expect(self, member: Member, problem: Problem, kind: Kind) -> None:
@@ -40,7 +43,7 @@ class Failures(Coordinator):
             self._act(failure)  # at once, before the other workers fail alike
 
     def exited(self, member: Member, request: messages.Exited) -> bool:
-        """Returns whether to start the worker again."""
+        """Settle an exit that the launcher reports. Returns whether to start the worker again."""
         if member.status is Status.GONE or not self._roster.launched:
             return False
         if code := request.returncode:
@@ -52,7 +55,7 @@ class Failures(Coordinator):
         return self._settle(member) is Action.RESTART
 
     def notice_deaths(self) -> None:
-        """While a launcher watches, it knows better why a worker has gone."""
+        """Look for workers whose process has died, unless a launcher will report how it ended."""
         if self._roster.launched and not self._lifecycle.aborted:
             return
         for member in self._roster.present():

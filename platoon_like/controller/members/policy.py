@@ -26,7 +26,7 @@ class Failure:
     member: Member
     problem: Problem
     kind: Kind
-    status: Status  # in which it struck
+    status: Status  # the member's status when it failed
     in_first_validation: bool = False
 
 
@@ -62,7 +62,10 @@ class FailurePolicy:
         return failure.problem.fatal or failure.in_first_validation or never_stepped
 
     def _is_stranger(self, failure: Failure) -> bool:
-        """Starting the wrong script by hand must not end a run under way."""
+        """Whether a process that was started by hand failed before it was given the center.
+
+        It may have been the wrong script, which must not end a run that is under way.
+        """
         return not self._roster.launched and failure.status <= Status.ATTACHING
 
     def _others_remain(self, member: Member) -> bool:

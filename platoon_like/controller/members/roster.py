@@ -17,18 +17,18 @@ from platoon_like.system.process import NO_PROCESS, Process
 class Mode(enum.Enum):
     LAUNCHED = "launched"  # by `platoon-like run`, which also reports each worker's exit
     BY_HAND = "by-hand"
-    LONE = "lone"  # a script run alone: nothing is kept
+    LONE = "lone"  # a script that is run by plain `python`, and leaves no files
 
 
 class Status(enum.IntEnum):
     STARTING = enum.auto()  # launched, and yet to create its Worker
     CONNECTED = enum.auto()
     ATTACHING = enum.auto()  # waits for there to be a center
-    LOADING = enum.auto()  # provides or pulls it
-    READY = enum.auto()  # waits for those launched with it
+    LOADING = enum.auto()  # provides the center's first weights, or pulls the center
+    READY = enum.auto()  # waits for the workers that start with it
     TRAINING = enum.auto()
     WAITING = enum.auto()  # at the end of the data, in case another's batches come back
-    IDLE = enum.auto()  # in finish(), or the validator
+    IDLE = enum.auto()  # waits in finish(), or is the dedicated validator
     RELEASED = enum.auto()  # past finish()
     LEFT = enum.auto()  # the launcher has yet to say how its process has ended
     GONE = enum.auto()
@@ -54,21 +54,21 @@ class Member:
     rank: int
     device: str
     status: Status
-    is_validator: bool = False  # the dedicated one, which does not train
+    is_validator: bool = False  # it is the dedicated validator, which does not train
     process: Process = NO_PROCESS
-    reply: Caller | None = None  # while it waits for the controller
+    reply: Caller | None = None  # where to answer, while it waits for the controller
     validates: bool = False
-    began: bool = False  # to train
+    began: bool = False  # it has begun to train
     done: bool = False  # it has finished with training
     lost: bool = False  # it died or failed
     lost_early: bool = False  # it was lost before the run ended, and so not by that ending
     metrics: Metrics = field(default_factory=dict)
-    progress: float = 0.0  # the worker knows best: the script may set the epochs
+    progress: float = 0.0  # the share of the budget, as told by the worker, which knows its epochs
     since: float | None = None  # when it last began to train
     # These carry over to the next member of the rank.
     connections: int = 0
-    restarts: int = 0  # as the summary counts them, over all of a run's attempts
-    relaunches: int = 0  # in this attempt
+    restarts: int = 0  # over the whole run, including resumes; the summary shows this
+    relaunches: int = 0  # the launcher's restarts since the controller began
     has_stepped: bool = False
     seconds: float = 0.0  # spent training, up to `since`
 
@@ -87,7 +87,7 @@ class Member:
 
     @property
     def may_work(self) -> bool:
-        """Whether it has work before it, or may be restarted to do that."""
+        """Whether the member has training still to do, or may be restarted to do it."""
         return self.status < Status.IDLE or (self.status is Status.LEFT and not self.done)
 
     def answer(self, value: object = None) -> None:
@@ -103,17 +103,17 @@ class Member:
 class Others:
     """What is known of the run's other machines."""
 
-    started: bool  # and all have the same center
-    done: bool  # and all their work is in this center
-    wait: bool = False  # one does, at the run's start or at its end
+    started: bool  # they have started, and all have the same center
+    done: bool  # they have finished, and all their work is in this center
+    wait: bool = False  # one of them waits for this machine, at the run's start or at its end
     await_gradients: bool = False
     warmed_up: bool = False
 
 
 class Roster:
-    """Ranks 0 to size - 1 train, and rank `size` is the dedicated validator, if there is one.
+    """The members on this machine, by rank.
 
-    These are the ranks on this machine.
+    Ranks 0 to size - 1 train, and rank `size` is the dedicated validator, if there is one.
     """
 
     def __init__(
@@ -138,7 +138,7 @@ class Roster:
         return "the validator" if member.is_validator else f"worker {rank}"
 
     def admit(self, process: Process, rank: int | None, device: str | None) -> Member:
-        """The launcher gives ranks. Without it, a newcomer takes a vacant one."""
+        """Enter a process under the rank that the launcher gave it, or else a vacant one."""
         if not self.launched:
             member = self.replace(self._vacancy(device))
         elif starting := [member for member in self.at(Status.STARTING) if member.rank == rank]:
@@ -169,7 +169,7 @@ class Roster:
         return new
 
     def move(self, member: Member, status: Status, reply: Caller | None = None) -> None:
-        """The only way to change a status. `reply` is given if the member now waits."""
+        """Change a member's status, as nothing else may. `reply` is given if it now waits."""
         leaves = status >= Status.LEFT and status > member.status
         if not (leaves or status in MOVES.get(member.status, ())):
             was, now = member.status.name.lower(), status.name.lower()
@@ -180,7 +180,7 @@ class Roster:
         member.done |= status is (Status.RELEASED if member.is_validator else Status.IDLE)
 
     def appoint_lead(self) -> int:
-        """It is rank 0 and, once that is gone for good, the first that is left."""
+        """Return the lead: rank 0 or, once that is gone for good, the first rank that is left."""
         lead = self.members[self.lead]
         if lead.status is Status.GONE and (lead.connections or self.launched):
             self.lead = next((m.rank for m in self.workers() if m.status <= Status.IDLE), self.lead)
@@ -199,13 +199,13 @@ class Roster:
         return [member for member in self.workers() if member.status is Status.TRAINING]
 
     def validators(self) -> list[Member]:
-        """Those who may be asked to validate: the dedicated one alone, while it is there."""
+        """The members that may validate. While there is a dedicated validator, only it may."""
         at_work = self.at(Status.TRAINING, Status.IDLE) if self.machines.leads else []
         able = [member for member in at_work if member.validates]
         return [member for member in able if member.is_validator] or able
 
     def awaited_at_start(self) -> list[Member]:
-        """Those who start together with the others, and do not hold the center yet."""
+        """The members that must start together with the others, and do not hold the center yet."""
         absent = [m for m in self.members if not Status.READY <= m.status < Status.LEFT]
         if not self.launched:
             return [m for m in absent if not m.is_validator and self._config.starts_together]
@@ -221,7 +221,7 @@ class Roster:
         return self.others.done and self.training_over()
 
     def _vacancy(self, device: str | None) -> Member:
-        """On the device that the newcomer asks for, if possible."""
+        """Choose a vacant rank for a newcomer, on the device that it asks for if possible."""
         if not (vacant := self.at(Status.GONE)):
             raise Error(f"the run already has all its workers ({self.size})")
         suited = [m for m in vacant if device in (None, self._config.devices[m.rank])] or vacant

@@ -1,7 +1,7 @@
 """Finding, and ending, a worker that holds up the run.
 
-One is frozen if it is stuck inside an exchange, or suspended while others need it. One is hung if
-it does nothing in its own code while the run waits for it to start, save, end or give gradients.
+A worker is frozen if it is stuck inside an exchange, or suspended while others need it. It is hung
+if its own code makes no progress while the run waits for it to start, save, end or give gradients.
 """
 
 import math
@@ -17,17 +17,18 @@ from platoon_like.controller.parts import Coordinator, Parts
 from platoon_like.controller.phases import Phases
 from platoon_like.ipc.messages import Problem
 
-LONGEST_TICK = 0.5  # of a longer gap, the rest is time when the controller did not run either
+LONGEST_TICK = 0.5  # seconds; a longer gap means that the controller was held up too
 FIRST_VALIDATION = 10  # times the limit, since nothing says how long a validation should take
 LONG_WORK = 10  # times the limit, for a worker that writes its state, or may evaluate in its loop
 
-Place = tuple[Member, Hashable]  # and something that changes whenever the member gets further
+Place = tuple[Member, Hashable]  # a member, and a value that changes whenever it gets further
 
 
 def blockers(locks: Sequence[tuple[int, int]]) -> Iterator[tuple[int, Hashable]]:
-    """From each stripe's (holder, times taken): the pids that wait for nobody, and where they are.
+    """Yield each process that holds a stripe's lock and waits for no other, with its place.
 
-    Whoever is stuck behind a holder has a lock too, but finds the next one taken.
+    `locks` has each stripe's holder, and how often it was taken. A process that is merely stuck
+    behind another holds a lock too, but the next stripe's lock is taken.
     """
     for stripe, (holder, takes) in enumerate(locks):
         if holder and not (stripe + 1 < len(locks) and locks[stripe + 1][0]):
@@ -43,8 +44,8 @@ class Stopwatch:
 
     def update(self, places: Iterable[Place]) -> list[tuple[Member, float]]:
         now = time.monotonic()
-        passed, self._looked = min(now - self._looked, LONGEST_TICK), now
-        self.seconds = {place: self.seconds.get(place, -passed) + passed for place in places}
+        elapsed, self._looked = min(now - self._looked, LONGEST_TICK), now
+        self.seconds = {place: self.seconds.get(place, -elapsed) + elapsed for place in places}
         return [(member, seconds) for (member, _), seconds in self.seconds.items()]
 
 
@@ -56,9 +57,9 @@ class Watchdog(Coordinator):
         self._lifecycle, self._phases, self._failures = lifecycle, phases, failures
         self._frozen, self._quiet, self._overdue = Stopwatch(), Stopwatch(), Stopwatch()
         self._awaited = Stopwatch()
-        self._longest_pause = self._longest_start = 0.0  # that a worker has come back from
+        self._longest_pause = self._longest_start = 0.0  # of those that did come to an end
         self._was_starting: set[Member] = set()
-        self._validation_hung = False  # then another may well hang too
+        self._validation_hung = False  # once one validation has hung, the next is timed too
 
     def look(self) -> None:
         limit = self._config.run.freeze_seconds
@@ -74,7 +75,7 @@ class Watchdog(Coordinator):
         live = [member for member in self._roster.members if member.status < Status.LEFT]
         stopped = [member for member in live if member.process.stopped()]
         if len(stopped) == len(live) > 1:
-            return  # suspended together
+            return  # the whole run is suspended, so no worker holds up another
         by_pid = {member.process.pid: member for member in live}
         holders = [
             (lock.holder if lock.holder in by_pid or lock.holder == os.getpid() else 0, lock.takes)
@@ -133,14 +134,17 @@ class Watchdog(Coordinator):
             self._longest_pause = max(self._longest_pause, pause)
 
     def _limit(self, member: Member) -> float:
-        """A script that has shown itself to be slow is given longer."""
+        """The seconds after which a member counts as hung. A script seen to be slow gets longer."""
         longest = self._longest_start if member.status < Status.TRAINING else self._longest_pause
         known = self._validations.last or self._validation_hung
         patience = FIRST_VALIDATION if self._validations.began(member) and not known else 1
         return max(patience * self._config.run.hang_seconds, 2 * longest)
 
     def _is_overdue(self, member: Member) -> bool:
-        """What a script does after its loop has ended may take as long as it likes."""
+        """Whether the run waits for this member to start or to end, so that its time is limited.
+
+        What a script does after its loop has ended may take as long as it likes.
+        """
         lifecycle, slot = self._lifecycle, self._block.slots[member.rank]
         validation_began = self._validations.began(member)
         if max(slot.loop_ended, validation_began) < lifecycle.asked_at:
@@ -155,7 +159,7 @@ class Watchdog(Coordinator):
         return unfinished and self._others_wait()
 
     def _others_wait(self) -> bool:
-        """At the run's start, or at its end."""
+        """Whether any worker or machine waits for the rest, at the run's start or at its end."""
         if self._roster.others.wait:
             return True
         if self._lifecycle.state == "starting":

@@ -10,7 +10,7 @@ from platoon_like.run.checkpoint import Checkpoint
 
 
 class Phases(Coordinator):
-    """Only this changes the phase."""
+    """Holds the run's current phase, and is the only class that changes it."""
 
     current: Asynchronous
 

@@ -1,4 +1,4 @@
-"""Workers exchange whenever they are ready. The other phases add their waits to this one."""
+"""The phase in which workers exchange whenever they are ready. The other phases extend it."""
 
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.members.admission import Admission
@@ -18,7 +18,7 @@ class Asynchronous(Coordinator):
         self._lifecycle, self._admission = lifecycle, admission
 
     def advance(self) -> None:
-        """Answer whatever has become possible."""
+        """Answer the waiting requests that can now be answered."""
         self._lifecycle.look_for_a_reason()
         self._validations.advance(self._roster.at(Status.IDLE))
         self._let_in()
@@ -28,7 +28,7 @@ class Asynchronous(Coordinator):
         raise Error("it is in no round")
 
     def take_back(self, member: Member) -> tuple[int, int]:
-        """A worker is gone. Returns its steps that are lost, and how many batches it gives back."""
+        """Take back the batches of a worker that is gone. Returns (steps lost, batches)."""
         return self._data.take_back(member)
 
     def awaits_gradients(self, member: Member) -> bool:
@@ -39,7 +39,7 @@ class Asynchronous(Coordinator):
         return saved
 
     def _let_in(self) -> None:
-        """Those who wait for batches, and newcomers."""
+        """Wake the workers that wait for batches, and let new workers begin."""
         if self._lifecycle.interruption or not self._roster.others.started:
             return
         for member in self._roster.at(Status.WAITING):

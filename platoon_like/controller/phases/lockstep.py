@@ -1,8 +1,8 @@
-"""Workers average their gradients: who is among them, and when the warm-up ends.
+"""The phase in which a group of workers average their gradients, and the end of the warm-up.
 
-They average through shared memory, with no message. They come to an ordinary round, which brings
-the center up to date, only now and then: all together after a step, or at once if their passes
-are cancelled. Their group changes only at the end of such a round, or when it is empty.
+The group averages through shared memory, with no message. Only now and then does it come to an
+ordinary round, which brings the center up to date: all together after a step, or at once if its
+passes are cancelled. The group changes only at the end of such a round, or when it is empty.
 """
 
 from collections.abc import Callable
@@ -32,8 +32,11 @@ class Lockstep(Rounds):
         self._end_warmup, self._synchronous = end_warmup, True
         self._group: list[Member] = []  # longest-serving first
         self._left_at: dict[Member, int] = {}  # the run's examples at the end of its last round
-        self._donor: Member | None = None  # who was asked to hand over, in this round
-        self._at_stake: dict[Member, tuple[list[Span], int]] = {}  # as `rewind` takes them
+        self._donor: Member | None = (
+            None  # the member asked in this round for its optimizer's state
+        )
+        # The batches and data position of each member that has gone since the last round.
+        self._at_stake: dict[Member, tuple[list[Span], int]] = {}
         self._committed_examples = self._block.lockstep_examples
 
     def advance(self) -> None:
@@ -44,8 +47,10 @@ class Lockstep(Rounds):
             self._block.locks.cancel_passes()  # nobody may wait for a member that will not come
 
     def take_back(self, member: Member) -> tuple[int, int]:
-        """The others hold its steps, and may have its latest gradients. If they all go before the
-        next round, the center has had none of that, and their batches come again.
+        """Take back the batches of a worker that is gone. Returns (steps lost, batches).
+
+        The rest of the group hold its steps, and may have its latest gradients. If they all go
+        before the next round, the center has none of that work, so their batches are dealt again.
         """
         if member not in self._members():
             return super().take_back(member)
@@ -95,7 +100,10 @@ class Lockstep(Rounds):
         return [] if center_lags else super()._free_to_validate()
 
     def _tasks_are_done(self) -> bool:
-        """A member writes its optimizer's state, if any worker that waits to come in lacks it."""
+        """Whether the round may conclude.
+
+        First a member must write its optimizer's state, if a worker that waits to come in lacks it.
+        """
         if not super()._tasks_are_done():
             return False
         outside = self._outside(Status.READY, Status.WAITING)
@@ -126,7 +134,10 @@ class Lockstep(Rounds):
             self._end_warmup(None)
 
     def _let_newcomers_in(self) -> None:
-        """Those who have just woken know more than a checkpoint does, and hand that over first."""
+        """Let new workers in, but not before the others have handed over their optimizer state.
+
+        Workers that have just been woken hold a newer state than any checkpoint does.
+        """
         if self._donor or not self._roster.training() or not self._outside(Status.READY):
             super()._let_newcomers_in()
 
@@ -136,7 +147,10 @@ class Lockstep(Rounds):
         return replace(super()._welcome(member), take_over=str(path) if path else None)
 
     def _newest_state(self, member: Member) -> Path | None:
-        """All need the same optimizer state. If nobody is there to hand it over, a file has it."""
+        """The file from which `member` takes its optimizer state, if the group is empty.
+
+        All members need the same state, and in an empty group nobody can hand it over.
+        """
         found = [
             (at := state.lockstep_examples or 0, at and rank == member.rank, path)
             for rank, state, path in self._checkpointer.states()
@@ -146,7 +160,7 @@ class Lockstep(Rounds):
         return path if examples > self._left_at.get(member, -1) and not self._members() else None
 
     def _regroup(self) -> None:
-        """Once newcomers are in, and before any member has heard that it may go on."""
+        """Publish the group. Call it once newcomers are in, and before any reply is sent."""
         block, staying = self._block, self._members()
         self._group = group = staying + [m for m in self._roster.training() if m not in staying]
         self._left_at = {m: at for m, at in self._left_at.items() if m.present}
@@ -156,7 +170,7 @@ class Lockstep(Rounds):
         block.locks.reset_passes()
 
     def _next_round(self) -> int:
-        """The examples at which the group is needed, apart from for a validation."""
+        """The examples at which the group must next come to a round, validations aside."""
         config, wanted = self._config, self._lifecycle.reason or self._checkpointer.wanted
         if wanted or self._roster.others.warmed_up or self._outside(Status.READY):
             return 0

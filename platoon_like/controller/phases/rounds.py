@@ -1,4 +1,4 @@
-"""Workers exchange in numbered rounds, each round in rank order.
+"""The phase in which workers exchange in rounds, each round in rank order.
 
     GATHERING ── all Arrive ─▶ PASSING ── all are Done ─▶ COMMITTED ── no task is left ─▶ GATHERING
                   RoundStart                               any tasks                       Proceed

@@ -25,7 +25,7 @@ def overrun(rank: int) -> str:
 
 
 def opening(config: Config, machines: Machines, script: FirstStep) -> Iterator[str]:
-    """What `auto` has chosen for this script, or that it would suit it."""
+    """Remarks for the first step: what `auto` has chosen, or a hint that it would suit."""
     sync, workers, optimizer = config.sync, machines.size, script.optimizer
     untuned = (sync.rule, sync.beta, sync.tau) == (Sync().rule, DEFAULT_BETA, Sync().tau)
     if script.rule:
@@ -43,8 +43,8 @@ def opening(config: Config, machines: Machines, script: FirstStep) -> Iterator[s
         strength = next(k for k in ("alpha", "beta", "rho") if getattr(sync, k) is not None)
         rate = "the script's learning rate as it is"
         if optimizer:
-            gain = recipe.rate_factor(machines.own, optimizer.normalised, workers - machines.own)
-            rate = f"{optimizer.name}'s learning rate raised by up to {gain:.2f} times"
+            factor = recipe.rate_factor(machines.own, optimizer.normalised, workers - machines.own)
+            rate = f"{optimizer.name}'s learning rate raised by up to {factor:.2f} times"
         yield (
             f"auto: {start}, then easgd with {strength}={getattr(sync, strength)}, "
             f"tau={sync.tau} and {rate}"
@@ -57,7 +57,7 @@ def opening(config: Config, machines: Machines, script: FirstStep) -> Iterator[s
 
 
 def closing(config: Config, summary: Summary, block: Block) -> Iterator[str]:
-    """For a run that is about to finish."""
+    """Warnings for a run that is about to finish, such as that its weights never changed."""
     workers = summary.workers
     if not block.all_syncs and block.cursor:
         yield "no worker has called step(), so the center still holds the initial weights"
@@ -88,7 +88,7 @@ def frozen_center(sync: Sync, examples: int, warming_up: bool) -> Iterator[str]:
 
 
 def _stretches_without_alpha(sync: Sync, examples: int) -> Iterator[tuple[int, int]]:
-    """Whether α is 0 depends neither on the number of workers nor on the optimizer's own rate."""
+    """Yield the [begin, end) in examples of each stretch with α = 0, whatever p and the rate."""
     begin = None
     while examples < NEVER:
         if settings_at(sync, examples, workers=1, rate=1.0).alpha == 0:
@@ -102,7 +102,10 @@ def _stretches_without_alpha(sync: Sync, examples: int) -> Iterator[tuple[int, i
 
 
 def warnings(config: Config, sync: Sync, scripts: Collection[FirstStep]) -> Iterator[str]:
-    """`sync` is the live settings, and `scripts` what the workers said at their first steps."""
+    """Warnings about settings that have no effect, or that do not suit the scripts.
+
+    `sync` is the live settings, and `scripts` is what the workers said at their first steps.
+    """
     metric = config.validation.metric
     if config.validation.goal == "min" and _HIGHER_IS_BETTER.search(metric.lower()):
         yield f'the lowest {metric} counts as best; for the highest, set validation.goal = "max"'

@@ -1,4 +1,4 @@
-"""The run's figures: gathered from the control block, written down and announced."""
+"""Gathers the run's figures from the control block, and writes its log, events and summary."""
 
 import os
 import time
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from platoon_like.controller.reporting.tensorboard import TensorBoard
 
 SUMMARY_SECONDS = 5
-DENSEST_SECONDS = 0.2  # between progress events
-SPARSEST_SHARE = 0.01  # of the run so far, so that a week leaves some 1,100 of them
+DENSEST_SECONDS = 0.2  # the shortest gap between progress events
+SPARSEST_SHARE = 0.01  # later the gap is this share of the run, so a week has some 1,100 events
 ANNOUNCE_SECONDS = 30
 
 
@@ -158,7 +158,7 @@ class Reporter(Part):
         losses: tuple[int, int] | None,
         successor: Member | None,
     ) -> None:
-        """The run goes on after a loss."""
+        """Say that the run goes on after a worker was lost, and what that has cost."""
         allowed = self._config.run.max_restarts
         lost = "; steps lost: {}, batches passed on: {}".format(*losses) if losses else ""
         fate = (
@@ -169,14 +169,14 @@ class Reporter(Part):
             self.warn("after a restart, this run will not repeat bit for bit")
 
     def record(self) -> None:
-        """A full disk need not end a run: there may be room again by its end."""
+        """Write summary.json. A full disk only warns, as there may be room again by the end."""
         try:
             self._run.write_summary(self._summary())
         except Error as error:
             self.warn(str(error))
 
     def progress(self) -> None:
-        """Call it often. It writes whatever is due."""
+        """Write the summary, a progress event or a line of the log, whichever are due."""
         if (now := time.monotonic()) >= self._summarised + SUMMARY_SECONDS:
             self._summarised = now
             self.record()
@@ -185,7 +185,7 @@ class Reporter(Part):
         if now >= self._due_at and not (summary := self._summary()).ended:
             self._due_at = now + max(DENSEST_SECONDS, SPARSEST_SHARE * summary.seconds)
             self._plot(summary)
-            self._block.notify()  # for fresh metrics by the next time
+            self._block.notify()  # so that workers send fresh metrics before the next event
         if now > self._announced + ANNOUNCE_SECONDS and not (summary := self._summary()).ended:
             self._announced = now
             self._announce(summary)

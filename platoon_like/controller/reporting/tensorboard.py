@@ -1,4 +1,4 @@
-"""The run's figures as a TensorBoard event file, with examples for steps."""
+"""The run's figures as a TensorBoard event file, with the examples as its steps."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ from platoon_like.run.summary import Summary
 
 
 class TensorBoard:
-    """Each event is appended at once, with no thread. A full disk only loses it."""
+    """Appends each event at once, with no thread. A full disk loses the event and nothing else."""
 
     def __init__(self, folder: Path, examples: int) -> None:
         """The run starts, or is resumed, at `examples`."""
