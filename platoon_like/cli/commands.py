@@ -233,11 +233,13 @@ def sweep_(
 ) -> None:
     """Find good settings by trials of one budget. Searches beta, tau and eta by default."""
     from platoon_like.cli.sweep.command import sweep
-    from platoon_like.cli.sweep.plan import Plan
+    from platoon_like.cli.sweep.plan import SweepPlan
 
     flags = _flags(workers, devices, rule, None, None, None, overrides)
     base = resolve(entries.from_file(config) if config else [], flags)
-    plan = Plan.new(Script(str(script), arguments or [], module), base, grid or [], search or [])
+    plan = SweepPlan.new(
+        Script(str(script), arguments or [], module), base, grid or [], search or []
+    )
     raise typer.Exit(sweep(run_dir, plan, trials))
 
 
@@ -246,8 +248,8 @@ def doctor_(as_json: AsJson = False) -> None:
     """Show the GPUs, where the center would go, and how fast it is."""
     from platoon_like.cli import doctor  # slow to import, and only this command needs it
 
-    report = doctor.examine()
-    print(msgspec.json.encode(report).decode() if as_json else doctor.describe(report))
+    diagnosis = doctor.examine()
+    print(msgspec.json.encode(diagnosis).decode() if as_json else doctor.describe(diagnosis))
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from platoon_like.text import table
 # The size of the center that is timed, and of the model that the timing stands for.
 MEASURED_BYTES, MODEL_BYTES = TIMED_BYTES, 512 << 20
 MIB = 1 << 20
-# Each name in the report, and the distributions that may provide it.
+# Each name in the diagnosis, and the distributions that may provide it.
 PACKAGES = {
     "platoon_like": ("platoon_like",),
     "numpy": ("numpy",),
@@ -42,7 +42,7 @@ class Measurement(msgspec.Struct, frozen=True):
     problem: str | None
 
 
-class Report(msgspec.Struct, frozen=True, kw_only=True):
+class Diagnosis(msgspec.Struct, frozen=True, kw_only=True):
     format: int = 1
     versions: dict[str, str | None]
     gpus: tuple[Gpu, ...]
@@ -56,7 +56,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str]
 
 
-def examine() -> Report:
+def examine() -> Diagnosis:
     """Read the machine, and place and time a run that has no flags and a model that fits."""
     machine, free = read_machine(gpus=True), _free_shared_memory()
     config = Config(Run(devices=devices.default_devices(None)))
@@ -72,7 +72,7 @@ def examine() -> Report:
     if warning := topology.crossing(machine, config.devices, center):
         notes.append(warning)
     routes = [topology.path(machine, device, center) for device in config.devices]
-    return Report(
+    return Diagnosis(
         versions=_versions(),
         gpus=machine.gpus,
         nodes=machine.nodes,
@@ -86,20 +86,22 @@ def examine() -> Report:
     )
 
 
-def describe(report: Report) -> str:
-    center = report.center
+def describe(diagnosis: Diagnosis) -> str:
+    center = diagnosis.center
     if center == "host":
-        center = placement.describe_host(report.center_nodes)
+        center = placement.describe_host(diagnosis.center_nodes)
     sections = {
-        "Versions": table([(name, found or "none") for name, found in report.versions.items()]),
-        "GPUs": _gpus(report.gpus) if report.gpus else ["none"],
-        "Topology": _topology(report.gpus) if len(report.gpus) > 1 else [],
-        "NUMA nodes": _nodes(report.nodes),
-        "Shared memory": [f"{report.free_shared_memory / 1e6:,.0f} MB free"],
-        "A run with no flags": [*placement.describe(report.workers), f"center: {center}"],
-        "Paths, with all workers exchanging at once": _paths(report.paths) if report.paths else [],
-        "GPU memory that the run's contexts take": _contexts(report.contexts),
-        "Notes": report.notes,
+        "Versions": table([(name, found or "none") for name, found in diagnosis.versions.items()]),
+        "GPUs": _gpus(diagnosis.gpus) if diagnosis.gpus else ["none"],
+        "Topology": _topology(diagnosis.gpus) if len(diagnosis.gpus) > 1 else [],
+        "NUMA nodes": _nodes(diagnosis.nodes),
+        "Shared memory": [f"{diagnosis.free_shared_memory / 1e6:,.0f} MB free"],
+        "A run with no flags": [*placement.describe(diagnosis.workers), f"center: {center}"],
+        "Paths, with all workers exchanging at once": _paths(diagnosis.paths)
+        if diagnosis.paths
+        else [],
+        "GPU memory that the run's contexts take": _contexts(diagnosis.contexts),
+        "Notes": diagnosis.notes,
     }
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)
 

@@ -95,7 +95,7 @@ class Leave(Event):
     failure: str | None
 
 
-class Loss(Event):
+class WorkerLost(Event, tag="loss"):
     rank: int
     cause: str
     restarted: bool
@@ -113,7 +113,7 @@ class End(Event):
 
 
 # The kinds that `read` yields.
-_Incident = Start | Connected | Set | WarmedUp | Returned | Loss | Warned
+_Incident = Start | Connected | Set | WarmedUp | Returned | WorkerLost | Warned
 _Read = _Incident | Placement | FirstStep | Progress | Validation | Checkpoint
 
 

@@ -10,7 +10,7 @@ from lab import until
 
 from platoon_like import Error
 from platoon_like.cli.sweep import directory, space
-from platoon_like.cli.sweep.plan import Plan
+from platoon_like.cli.sweep.plan import SweepPlan
 from platoon_like.cli.sweep.sampler import propose
 from platoon_like.cli.sweep.search import Search, Trial
 from platoon_like.cli.sweep.space import Choices, Range
@@ -53,7 +53,7 @@ def results(lab, *columns):
 def plan(*settings, grid=(), search=()):
     flags = [entries.checked(*entries.parse_assignment(text)) for text in settings]
     config = resolve([entries.checked("run.devices", ["cpu", "cpu"])], flags)
-    return Plan.new(Script("train.py", []), config, list(grid), list(search))
+    return SweepPlan.new(Script("train.py", []), config, list(grid), list(search))
 
 
 def search(trials, *settings):

@@ -5,12 +5,12 @@ import pytest
 from platoon_like import Error
 from platoon_like.config.schema import Config, Run, Validation
 from platoon_like.controller.lifecycle import Stage
-from platoon_like.controller.members.policy import Action, Failure, FailurePolicy, Kind
+from platoon_like.controller.members.policy import Failure, FailureKind, FailurePolicy, Remedy
 from platoon_like.controller.members.roster import Mode, Roster, Status
 from platoon_like.controller.members.watchdog import blockers
 from platoon_like.ipc.messages import Problem
 
-RESTART, GO_ON, FAIL_RUN = Action
+RESTART, GO_ON, FAIL_RUN = Remedy
 WAY_IN = (
     Status.CONNECTED,
     Status.ATTACHING,
@@ -24,7 +24,7 @@ def decide(
     *,
     workers=2,
     rank=0,
-    kind=Kind.KILLED,
+    kind=FailureKind.KILLED,
     stage=Stage.TRAINING,
     status=Status.TRAINING,
     mode=Mode.LAUNCHED,
@@ -43,10 +43,10 @@ def decide(
 
 
 @pytest.mark.parametrize(
-    ("case", "action"),
+    ("case", "remedy"),
     [
         ({}, RESTART),
-        ({"kind": Kind.RAISED}, RESTART),
+        ({"kind": FailureKind.RAISED}, RESTART),
         ({"stepped": False}, RESTART),
         ({"max_restarts": 0}, GO_ON),
         ({"mode": Mode.BY_HAND}, GO_ON),
@@ -55,12 +55,12 @@ def decide(
         ({"max_restarts": 0, "deterministic": True}, FAIL_RUN),
         ({"mode": Mode.BY_HAND, "deterministic": True}, FAIL_RUN),
         # Any other worker would fail alike.
-        ({"kind": Kind.RAISED, "stepped": False}, FAIL_RUN),
-        ({"kind": Kind.RAISED, "fatal": True}, FAIL_RUN),
+        ({"kind": FailureKind.RAISED, "stepped": False}, FAIL_RUN),
+        ({"kind": FailureKind.RAISED, "fatal": True}, FAIL_RUN),
         # The wrong script, started by hand.
         (
             {
-                "kind": Kind.RAISED,
+                "kind": FailureKind.RAISED,
                 "fatal": True,
                 "mode": Mode.BY_HAND,
                 "status": Status.CONNECTED,
@@ -71,20 +71,25 @@ def decide(
         ({"stage": Stage.STOPPING}, GO_ON),
         ({"stage": Stage.STOPPING, "workers": 1}, RESTART),
         ({"stage": Stage.STOPPING, "rank": 2}, RESTART),
-        ({"stage": Stage.STOPPING, "rank": 2, "kind": Kind.HUNG}, GO_ON),
+        ({"stage": Stage.STOPPING, "rank": 2, "kind": FailureKind.HUNG}, GO_ON),
         ({"stage": Stage.INTERRUPTED, "workers": 1}, GO_ON),
         # The validator is never essential, and an export is.
         ({"rank": 2, "max_restarts": 0, "deterministic": True}, GO_ON),
         (
-            {"stage": Stage.ENDED, "rank": 2, "kind": Kind.RAISED, "status": Status.STARTING},
+            {
+                "stage": Stage.ENDED,
+                "rank": 2,
+                "kind": FailureKind.RAISED,
+                "status": Status.STARTING,
+            },
             GO_ON,
         ),
-        ({"stage": Stage.ENDED, "kind": Kind.RAISED, "status": Status.RELEASED}, FAIL_RUN),
+        ({"stage": Stage.ENDED, "kind": FailureKind.RAISED, "status": Status.RELEASED}, FAIL_RUN),
     ],
     ids=str,
 )
-def test_what_a_failure_means(case, action):
-    assert decide(**case) is action
+def test_what_a_failure_means(case, remedy):
+    assert decide(**case) is remedy
 
 
 def test_a_member_moves_only_as_the_table_allows():

@@ -35,8 +35,8 @@ def _ending(run: History) -> Iterator[str]:
 
 
 def _losses(run: History) -> Iterator[str]:
-    for rank in sorted({loss.rank for loss in run.losses}):
-        losses = [loss for loss in run.losses if loss.rank == rank]
+    for rank in sorted({loss.rank for loss in run.lost_workers}):
+        losses = [loss for loss in run.lost_workers if loss.rank == rank]
         times = "once" if len(losses) == 1 else f"{len(losses)} times"
         fate = "was restarted" if losses[-1].restarted else "did not come back"
         yield f"{run.name_of(rank)} died {times} and {fate}: {losses[-1].cause}"

@@ -10,7 +10,7 @@ from platoon_like.errors import Error
 from platoon_like.ipc.scores import Score
 from platoon_like.run import best, events
 from platoon_like.run.directory import RunDir
-from platoon_like.run.events import Loss, Placement, Progress, Validation
+from platoon_like.run.events import Placement, Progress, Validation, WorkerLost
 from platoon_like.run.summary import Summary
 
 _Point = TypeVar("_Point", Progress, Validation)
@@ -29,7 +29,7 @@ class History:
     best: Score | None
     progress: list[Progress] = field(default_factory=list)
     validations: list[Validation] = field(default_factory=list)
-    losses: list[Loss] = field(default_factory=list)
+    lost_workers: list[WorkerLost] = field(default_factory=list)
     incidents: list[tuple[int, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     placement: Placement | None = None
@@ -75,12 +75,12 @@ class History:
                 _extend(self.progress, event)
             case Placement():
                 self.placement = event
-            case Loss():
+            case WorkerLost():
                 self._lose(event)
             case events.Connected() if event.rank in self._vacant:
                 loss, incident = self._vacant.pop(event.rank)
-                self.losses[loss] = replace(self.losses[loss], restarted=True)
-                self.incidents[incident] = self._incident(self.losses[loss])
+                self.lost_workers[loss] = replace(self.lost_workers[loss], restarted=True)
+                self.incidents[incident] = self._incident(self.lost_workers[loss])
             case events.Start(resumed=True):
                 self.incidents.append((event.examples, "the run was resumed"))
             case events.WarmedUp():
@@ -93,17 +93,17 @@ class History:
             case events.Warned() if event.text not in self.warnings:
                 self.warnings.append(event.text)
 
-    def _lose(self, loss: Loss) -> None:
+    def _lose(self, loss: WorkerLost) -> None:
         """Record a lost worker, and note where, so that the record can be corrected.
 
         The event tells only of the launcher's restarts. A restart by hand or by a resume shows
         later, when a process connects in that rank.
         """
-        self._vacant[loss.rank] = len(self.losses), len(self.incidents)
-        self.losses.append(loss)
+        self._vacant[loss.rank] = len(self.lost_workers), len(self.incidents)
+        self.lost_workers.append(loss)
         self.incidents.append(self._incident(loss))
 
-    def _incident(self, loss: Loss) -> tuple[int, str]:
+    def _incident(self, loss: WorkerLost) -> tuple[int, str]:
         fate = "restarted" if loss.restarted else "lost"
         return loss.examples, f"{self.name_of(loss.rank)} was {fate}: {loss.cause}"
 

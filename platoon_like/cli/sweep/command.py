@@ -11,7 +11,7 @@ from platoon_like.cli.live import viewer
 from platoon_like.cli.report.command import report
 from platoon_like.cli.report.history import History
 from platoon_like.cli.sweep import directory, results
-from platoon_like.cli.sweep.plan import Plan
+from platoon_like.cli.sweep.plan import SweepPlan
 from platoon_like.cli.sweep.search import Search, Trial
 from platoon_like.config import entries
 from platoon_like.config.resolve import as_tables
@@ -30,7 +30,7 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAKE_ROOM = "make room on the disk, and the same command continues the sweep"
 
 
-def sweep(folder: Path, plan: Plan, count: int | None) -> int:
+def sweep(folder: Path, plan: SweepPlan, count: int | None) -> int:
     """Run the trials that `folder` lacks, and return the exit status."""
     if not (plan.module or Path(plan.script).is_file()):
         raise UsageError(f"there is no script {plan.script}")
@@ -96,7 +96,7 @@ def _warnings(run: RunDir) -> set[str]:
     if not run.claimed():
         return set()
     history = History.read(run, run.path.name)
-    losses = (f"{history.name} lost a worker: {loss.cause}" for loss in history.losses[:1])
+    losses = (f"{history.name} lost a worker: {loss.cause}" for loss in history.lost_workers[:1])
     return {*history.warnings, *losses}
 
 
@@ -110,7 +110,7 @@ def _next_trial(folder: Path, search: Search) -> Trial | None:
     return search.trials[-1]
 
 
-def _run(run: RunDir, plan: Plan, trial: Trial) -> signal.Signals | None:
+def _run(run: RunDir, plan: SweepPlan, trial: Trial) -> signal.Signals | None:
     """Run `trial` and fill in its result. After a signal or an error it stays "begun"."""
     try:
         config = plan.trial_config(trial.point)

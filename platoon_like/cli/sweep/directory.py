@@ -11,7 +11,7 @@ import tomli_w
 
 from platoon_like.cli.report import spreadsheet
 from platoon_like.cli.sweep import results
-from platoon_like.cli.sweep.plan import Plan
+from platoon_like.cli.sweep.plan import SweepPlan
 from platoon_like.cli.sweep.search import Search, Trial
 from platoon_like.config import resolve
 from platoon_like.errors import Error, UsageError
@@ -22,7 +22,7 @@ TRIALS = "trials.toml"  # not JSON, which has no infinity for a [user] value
 
 
 class _Saved(msgspec.Struct):
-    plan: Plan
+    plan: SweepPlan
     trials: list[Trial]
 
 
@@ -43,7 +43,7 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def read_trials(folder: Path, plan: Plan) -> list[Trial]:
+def read_trials(folder: Path, plan: SweepPlan) -> list[Trial]:
     """Read the sweep's trials so far. Raises UsageError if they belong to another plan."""
     try:
         saved = msgspec.convert(tomllib.loads((folder / TRIALS).read_text("utf-8")), _Saved)

@@ -19,7 +19,7 @@ from platoon_like.run.directory import RunDir
 PLACEHOLDER = re.compile(r"\{(run_dir|user\.[\w.-]+)\}")
 
 
-class Plan(msgspec.Struct, frozen=True):
+class SweepPlan(msgspec.Struct, frozen=True):
     """A sweep's script, config and search space. A sweep continues only under the same plan.
 
     `base` is the config as TOML. With neither `grid` nor `search`, the first trial runs it as it

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from platoon_like.cli.sweep import space
-from platoon_like.cli.sweep.plan import Plan
+from platoon_like.cli.sweep.plan import SweepPlan
 from platoon_like.cli.sweep.space import Point, Space
 from platoon_like.config import settings
 from platoon_like.errors import UsageError
@@ -37,7 +37,7 @@ class Trial(msgspec.Struct, omit_defaults=True):
 
 
 class Search:
-    def __init__(self, plan: Plan, count: int | None) -> None:
+    def __init__(self, plan: SweepPlan, count: int | None) -> None:
         if plan.grid and count:
             raise UsageError("a grid tries every combination, so it takes no --trials")
         self.plan, self.base = plan, plan.config({})

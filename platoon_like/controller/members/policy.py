@@ -9,13 +9,13 @@ from platoon_like.controller.members.roster import Member, Roster, Status
 from platoon_like.ipc.messages import Problem
 
 
-class Kind(enum.Enum):
+class FailureKind(enum.Enum):
     RAISED = enum.auto()  # the script ended itself, by an exception or with an exit status
     KILLED = enum.auto()
     HUNG = enum.auto()
 
 
-class Action(enum.Enum):
+class Remedy(enum.Enum):
     RESTART = enum.auto()
     GO_ON = enum.auto()
     FAIL_RUN = enum.auto()
@@ -25,7 +25,7 @@ class Action(enum.Enum):
 class Failure:
     member: Member
     problem: Problem
-    kind: Kind
+    kind: FailureKind
     status: Status  # the member's status when it failed
     in_first_validation: bool = False
 
@@ -34,29 +34,29 @@ class FailurePolicy:
     def __init__(self, config: Run, roster: Roster) -> None:
         self._config, self._roster = config, roster
 
-    def decide(self, failure: Failure, stage: Stage) -> Action:
+    def decide(self, failure: Failure, stage: Stage) -> Remedy:
         member, trains = failure.member, not failure.member.is_validator
         alone = trains and not self._others_remain(member)
         if stage is Stage.ENDED:  # code after finish(), such as an export, is part of the work
             after_finish = trains and failure.status >= Status.RELEASED
-            return Action.FAIL_RUN if alone or after_finish else Action.GO_ON
+            return Remedy.FAIL_RUN if alone or after_finish else Remedy.GO_ON
         if self.would_recur(failure):
-            return Action.FAIL_RUN
+            return Remedy.FAIL_RUN
         if stage is Stage.INTERRUPTED:
-            return Action.GO_ON
-        needed_to_finish = (alone or not trains) and failure.kind is not Kind.HUNG
+            return Remedy.GO_ON
+        needed_to_finish = (alone or not trains) and failure.kind is not FailureKind.HUNG
         wanted = stage is Stage.TRAINING or needed_to_finish
         allowed = self._roster.launched and member.relaunches < self._config.max_restarts
         if wanted and allowed and not member.done:
-            return Action.RESTART
+            return Remedy.RESTART
         # In a deterministic run, no other worker can take a rank's share of the data.
         has_share = trains and self._config.deterministic and not self._is_stranger(failure)
         share_lost = has_share and not member.done and stage is Stage.TRAINING
-        return Action.FAIL_RUN if alone or share_lost else Action.GO_ON
+        return Remedy.FAIL_RUN if alone or share_lost else Remedy.GO_ON
 
     def would_recur(self, failure: Failure) -> bool:
         """Whether the script or the config is at fault, so that any worker would fail alike."""
-        if failure.kind is not Kind.RAISED or self._is_stranger(failure):
+        if failure.kind is not FailureKind.RAISED or self._is_stranger(failure):
             return False
         never_stepped = self._roster.launched and not failure.member.has_stepped
         return failure.problem.fatal or failure.in_first_validation or never_stepped

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from platoon_like.controller.lifecycle import Lifecycle
 from platoon_like.controller.members.failures import Failures
-from platoon_like.controller.members.policy import Kind
+from platoon_like.controller.members.policy import FailureKind
 from platoon_like.controller.members.roster import Member, Status
 from platoon_like.controller.parts import Coordinator, Parts
 from platoon_like.controller.phases import Phases
@@ -66,7 +66,7 @@ class Watchdog(Coordinator):
         for member, seconds in self._frozen.update(self._freeze_suspects()):
             if seconds > limit:
                 problem = Problem(f"frozen for {limit:g} s while others depended on it")
-                self._failures.expect(member, problem, Kind.KILLED)
+                self._failures.expect(member, problem, FailureKind.KILLED)
                 member.process.kill()
         if not self._lifecycle.ended:
             self._look_for_hangs()
@@ -108,7 +108,7 @@ class Watchdog(Coordinator):
     def _end_if_hung(self, member: Member, seconds: float, limit: float) -> None:
         if seconds > limit:
             problem = Problem(f"hung for {limit:.3g} s while the run waited for it")
-            self._failures.expect(member, problem, Kind.HUNG)
+            self._failures.expect(member, problem, FailureKind.HUNG)
             self._validation_hung |= self._validations.began(member) > 0
             member.process.abort()
 

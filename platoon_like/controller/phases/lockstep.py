@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from platoon_like.config import warmup
 from platoon_like.config.schema import NEVER
 from platoon_like.controller.members.roster import Member, Status
-from platoon_like.controller.phases.rounds import Rounds, State
+from platoon_like.controller.phases.rounds import Rounds, RoundState
 from platoon_like.ipc.block import Phase, Span
 from platoon_like.ipc.messages import HandOver, Problem, Proceed, Saved
 
@@ -42,7 +42,9 @@ class Lockstep(Rounds):
     def advance(self) -> None:
         super().advance()
         self._block.round_at = self._next_round()
-        someone_waits = self._state is State.GATHERING and any(m.present for m in self._arrived)
+        someone_waits = self._state is RoundState.GATHERING and any(
+            m.present for m in self._arrived
+        )
         if someone_waits or len(self._members()) < len(self._group):
             self._block.locks.cancel_passes()  # nobody may wait for a member that will not come
 
@@ -96,7 +98,7 @@ class Lockstep(Rounds):
         self._at_stake, self._committed_examples = {}, self._block.lockstep_examples
 
     def _free_to_validate(self) -> list[Member]:
-        center_lags = self._members() and self._state is not State.COMMITTED
+        center_lags = self._members() and self._state is not RoundState.COMMITTED
         return [] if center_lags else super()._free_to_validate()
 
     def _tasks_are_done(self) -> bool:

@@ -19,7 +19,7 @@ from platoon_like.ipc.channel import Caller
 from platoon_like.ipc.messages import Problem, Proceed
 
 
-class State(enum.Enum):
+class RoundState(enum.Enum):
     GATHERING = enum.auto()
     PASSING = enum.auto()
     COMMITTED = enum.auto()
@@ -30,21 +30,21 @@ class Rounds(Asynchronous):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._state, self._synchronous = State.GATHERING, self._config.sync.kind.synchronous
+        self._state, self._synchronous = RoundState.GATHERING, self._config.sync.kind.synchronous
         self._arrived: dict[Member, messages.Arrive] = {}  # for the round to come, or under way
         self._tickets: dict[Member, int] = {}
         self._done: dict[Member, messages.Done] = {}
 
     def advance(self) -> None:
-        if self._state is State.PASSING:
+        if self._state is RoundState.PASSING:
             self._await_passes()
         if self._lifecycle.ended:
             return
         self._lifecycle.look_for_a_reason()
         self._validations.advance(self._free_to_validate())
-        if self._state is State.GATHERING:
+        if self._state is RoundState.GATHERING:
             self._gather()
-        elif self._state is State.COMMITTED and self._tasks_are_done():
+        elif self._state is RoundState.COMMITTED and self._tasks_are_done():
             self._conclude()
         self._checkpointer.await_round(validating=self._validations.under_way)
 
@@ -53,7 +53,7 @@ class Rounds(Asynchronous):
             self._arrived[member] = request
         elif member not in self._tickets:
             super().handle(member, request, caller)
-        elif self._state is State.PASSING:  # else it is back from a task
+        elif self._state is RoundState.PASSING:  # else it is back from a task
             self._done[member] = request
         member.reply = caller
 
@@ -62,7 +62,7 @@ class Rounds(Asynchronous):
         members, first = self._roster.training(), self._block.locks.gate.turn
         all_are_here = members and set(members) <= self._arrived.keys()
         if all_are_here and not self._checkpointer.holds_the_round:
-            self._state, alpha = State.PASSING, self._settings.among(len(members)).alpha
+            self._state, alpha = RoundState.PASSING, self._settings.among(len(members)).alpha
             for position, member in enumerate(members):
                 self._tickets[member] = ticket = (first + position) % 2**32
                 member.answer(messages.RoundStart(Turn(ticket, position, len(members)), alpha))
@@ -84,7 +84,7 @@ class Rounds(Asynchronous):
             self._commit()
 
     def _commit(self) -> None:
-        self._state, block = State.COMMITTED, self._block
+        self._state, block = RoundState.COMMITTED, self._block
         block.locks.gate.side ^= self._synchronous
         block.round_examples += sum(done.examples for done in self._done.values())
         block.round_steps, block.round_workers = block.steps_taken, len(self._done)
@@ -104,13 +104,13 @@ class Rounds(Asynchronous):
     def _release(self, proceed: Proceed | None) -> None:
         for member in self._in_the_round():
             member.answer(proceed)
-        self._state, self._arrived, self._tickets, self._done = State.GATHERING, {}, {}, {}
+        self._state, self._arrived, self._tickets, self._done = RoundState.GATHERING, {}, {}, {}
 
     def _between_rounds(self) -> None:
         self._let_in()
 
     def _free_to_validate(self) -> list[Member]:
-        still = self._in_the_round() if self._state is State.COMMITTED else []
+        still = self._in_the_round() if self._state is RoundState.COMMITTED else []
         return still + self._roster.at(Status.IDLE)
 
     def _in_the_round(self) -> list[Member]:

@@ -145,10 +145,10 @@ class Reporter(Part):
     def leave(self, member: Member, problem: messages.Problem | None) -> None:
         self._log.event(events.Leave(member.rank, problem.message if problem else None))
 
-    def loss(self, member: Member, problem: messages.Problem, restarted: bool) -> None:
+    def worker_lost(self, member: Member, problem: messages.Problem, restarted: bool) -> None:
         now = self._summary()
         self._log.event(
-            events.Loss(member.rank, problem.message, restarted, now.examples, now.seconds)
+            events.WorkerLost(member.rank, problem.message, restarted, now.examples, now.seconds)
         )
 
     def recovery(
