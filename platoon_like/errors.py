@@ -5,10 +5,13 @@ LOCAL_IS_FOR = "attach()"
 
 
 class Error(Exception):
-    """Says what happened and what to do. `exit_status` is the status that a command ends with."""
+    """An error whose message says what happened and what to do.
+
+    `exit_status` is the status that a command ends with because of it.
+    """
 
     exit_status = 1
-    fatal = True  # restarting the worker that it ended would not help
+    fatal = True  # restarting a worker that raised this error would not help
 
 
 class UsageError(Error):

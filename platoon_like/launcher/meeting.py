@@ -21,7 +21,10 @@ POLL_SECONDS = 0.02
 
 
 class Meeting:
-    """Keep it for as long as the run lasts: this process may be the store's host."""
+    """The launchers of all machines, which take each step of the run's start together.
+
+    Keep this object for as long as the run lasts, since this process may be the store's host.
+    """
 
     def __init__(self) -> None:
         self._turn = 0
@@ -35,7 +38,10 @@ class Meeting:
         self.store = Store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), prefix)
 
     def share(self, work: Callable[[], T], kind: Any = None) -> list[T]:
-        """What `work` gives on each machine, by torchrun's rank. One's Error is raised on all."""
+        """Run `work` on every machine, and return all results in the order of torchrun's ranks.
+
+        If it raises an Error on one machine, that is raised on all.
+        """
         self._turn += 1
         keys = [f"{self.store.prefix}/{self._turn}/{rank}" for rank in range(self._count)]
         try:
@@ -57,8 +63,10 @@ class Meeting:
         return [msgspec.convert(value, kind) for _, value in pairs]
 
     def _agree_on_a_prefix(self) -> str:
-        """The store may hold an earlier attempt's keys. So each leaves a new token, and waits until
-        all have read the same tokens.
+        """Return a prefix for keys that is new, and the same on all machines.
+
+        The store may hold an earlier attempt's keys. So each machine leaves a new token, and waits
+        until all have read the same tokens.
         """
         store, ranks = self._store, range(self._count)
         tokens = [f"platoon-like/token/{rank}" for rank in ranks]

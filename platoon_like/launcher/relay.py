@@ -22,26 +22,29 @@ TRACEBACK = b"Traceback (most recent call last):\n"
 
 @dataclass
 class _Stream:
+    """One worker's standard output or standard error."""
+
     rank: int
     pipe: IO[bytes]
     terminal: int
     log: Path
     partial: bytes = b""
     mid_line: bool = False  # a prompt has been shown, so what follows needs no prefix
-    frames: list[bytes] = field(default_factory=list)  # of a traceback that is coming in
+    frames: list[bytes] = field(default_factory=list)  # the lines of an unfinished traceback
 
 
 class Relay:
-    """Bytes pass through as they are. A closed terminal or a full disk only loses them.
+    """Copies the workers' output, byte for byte, to our own output and to their logs.
 
-    A reader that falls behind slows the run while `must_wait()`, and after that misses lines.
+    A closed terminal or a full disk loses output, but does not fail the run. A reader that falls
+    behind slows the run while `must_wait()` holds, and after that misses lines.
     """
 
     def __init__(self, must_wait: Callable[[], bool], shows_prompts: bool = False) -> None:
         self._shows_prompts = shows_prompts
         self._outputs = {terminal: Output(terminal, must_wait) for terminal in (STDOUT, STDERR)}
         self._selector = selectors.DefaultSelector()
-        self._first_to_show: dict[int, int] = {}  # a traceback's hash, and the rank
+        self._first_to_show: dict[int, int] = {}  # the rank, by the traceback's hash
         self._last_error: dict[int, bytes] = {}
 
     def add(self, rank: int, process: subprocess.Popen[bytes], log: Path) -> None:
@@ -51,14 +54,14 @@ class Relay:
             self._selector.register(pipe, selectors.EVENT_READ, _Stream(rank, pipe, terminal, log))
 
     def pump(self, seconds: float) -> bool:
-        """Pass on what is there, or what comes within `seconds`. Returns whether anything did."""
+        """Relay the output that comes within `seconds`. Return whether there was any."""
         ready = self._selector.select(seconds)
         for key, _ in ready:
             self._read(key.data)
         return bool(ready)
 
     def last_words(self, rank: int) -> str:
-        """The last line on standard error of a worker that has ended."""
+        """Return the last line that a worker wrote to standard error before it ended."""
         self._drain()
         return self._last_error.get(rank, b"").decode(errors="replace").strip()[:300]
 
@@ -100,7 +103,7 @@ class Relay:
                 shown = shown[os.write(stream.terminal, shown[: select.PIPE_BUF]) :]
 
     def _without_repeats(self, stream: _Stream, lines: list[bytes]) -> Iterator[bytes]:
-        """A fault in the script is in every worker, and one traceback of it is enough."""
+        """Drop a traceback that another worker has shown, as when all run into the same bug."""
         for line in lines:
             if line == TRACEBACK or (stream.frames and line.startswith(b" ")):
                 stream.frames.append(line)

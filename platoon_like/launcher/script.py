@@ -20,7 +20,7 @@ class Script(msgspec.Struct, frozen=True):
 
     @property
     def command(self) -> list[str]:
-        """What follows `python`."""
+        """The arguments that make `python` run the script."""
         return ["-m" if self.module else "--", self.name, *self.arguments]
 
     def require(self) -> None:
@@ -55,7 +55,7 @@ class Script(msgspec.Struct, frozen=True):
         )
 
     def record(self, run: RunDir) -> None:
-        """In ASCII, since an argument may hold bytes that are not UTF-8."""
+        """Write the command to the run directory, as ASCII, since an argument may not be UTF-8."""
         kind = "module" if self.module else "script"
         record = {kind: self.name, "arguments": self.arguments, "directory": str(Path.cwd())}
         with disk.replacing(run.command) as partial:

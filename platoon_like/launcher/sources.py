@@ -1,4 +1,4 @@
-"""What a script's sources tell before it is started."""
+"""Reading a script's sources, to tell before it starts whether it can make a Worker."""
 
 import ast
 import importlib.machinery
@@ -26,9 +26,10 @@ def is_for_torchrun(script: Path) -> bool:
 
 
 def names_this_package(script: Path, folder: Path) -> bool | None:
-    """Whether it does, or something that it imports. `folder` is on its path.
+    """Whether the script, or a module that it imports, mentions platoon_like.
 
-    None if not, as far as its imports can be followed.
+    Returns None if no mention was found, but some import could not be followed. `folder` is the
+    first entry of the script's `sys.path`.
     """
     files, seen, sure = [script], set(sys.stdlib_module_names), True
     if (script.parent / "__init__.py").exists():
@@ -48,7 +49,7 @@ def names_this_package(script: Path, folder: Path) -> bool | None:
 def _imported(source: bytes) -> set[str]:
     try:
         nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):  # which Python will show
+    except (SyntaxError, ValueError):  # Python reports these when it runs the script
         return set()
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
@@ -56,7 +57,7 @@ def _imported(source: bytes) -> set[str]:
 
 
 def _places(name: str, folder: Path) -> Iterator[Path]:
-    """A top-level module's file, or a package's folders. Nothing is imported."""
+    """Yield a top-level module's file, or a package's folders, without importing it."""
     beside = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
     if name != "__main__" and (spec := beside or importlib.util.find_spec(name)):
         yield from map(Path, spec.submodule_search_locations or filter(None, [spec.origin]))

@@ -28,8 +28,10 @@ Child = subprocess.Popen[bytes]
 
 
 class _Supervisor:
-    """Each child leads a process group of its own: Ctrl-C reaches only the launcher, and ending
-    the group also ends whatever the child started.
+    """Runs the controller and the workers as child processes.
+
+    Each child leads a process group of its own. So Ctrl-C reaches only the launcher, and ending the
+    group also ends whatever the child started.
     """
 
     def __init__(
@@ -44,11 +46,11 @@ class _Supervisor:
         self._relay = Relay(self._goes_on, shows_prompts=self._interactive)
 
     def supervise(self) -> int:
-        """Until the controller ends, pass it the signals and tell it how each worker ended."""
+        """Forward signals and the workers' exits to the controller, and return its exit code."""
         for rank in range(len(self._config.devices)):
             self._start(rank)
         controller = self._controller
-        while (address := self._run.address()) is None:  # until then it can hear neither
+        while (address := self._run.address()) is None:  # the controller is not listening yet
             if controller.poll() is not None:
                 return controller.wait()
             self._relay.pump(0.01)
@@ -97,7 +99,7 @@ class _Supervisor:
         return worker.wait()
 
     def _reap(self, rank: int, channel: Channel) -> None:
-        """Tell the controller how a worker has ended, and restart it if that says so."""
+        """Tell the controller how a worker has ended, and restart the worker if it says so."""
         status = self._end(rank)
         exited = messages.Exited(rank, status, self._relay.last_words(self._machines.rank(rank)))
         with contextlib.suppress(ControllerGone):
@@ -167,7 +169,7 @@ def _start_worker(run: RunDir, config: Config, rank: int, script: Script, has_in
 
 
 def _exit_status(run: RunDir, code: int) -> int:
-    """`code` is the controller's."""
+    """Turn the controller's exit code into the run's, and clean up if the controller died."""
     if address := run.address():
         address.clean_up()
         run.withdraw()
@@ -175,7 +177,6 @@ def _exit_status(run: RunDir, code: int) -> int:
     if code >= 0 and not address and (code > 128 or run.read_summary().ended):
         return code
     reason = f"the controller died: {describe_exit(code)}"
-    run.mark_ended(
-        "failed", reason
-    )  # if the disk is why the summary is stale, this raises that cause
+    # If the summary is stale because the disk has failed, this raises that error instead.
+    run.mark_ended("failed", reason)
     raise Error(f"failed: {reason}")

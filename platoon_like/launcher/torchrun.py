@@ -40,7 +40,10 @@ def open_run(
     flags: Sequence[Entry],
     resume: bool,
 ) -> tuple[RunDir, Opening]:
-    """This machine's directory and its opening, with or without torchrun."""
+    """Return this machine's run directory, and a context manager that opens it.
+
+    Under torchrun, the machines first check that their versions, configs and directories agree.
+    """
     run, meeting = RunDir(run_dir) if run_dir else RunDir.fresh(), _meet(run_dir)
     if meeting is None:
         return run, opening(run, file, flags, resume)
@@ -71,6 +74,7 @@ def open_run(
 
 
 def _meet(run_dir: Path | None) -> "Meeting | None":
+    """Meet the other machines' launchers. Return None if this is the only machine."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
     if os.environ["LOCAL_WORLD_SIZE"] != "1":
@@ -83,7 +87,7 @@ def _meet(run_dir: Path | None) -> "Meeting | None":
         from platoon_like.launcher.meeting import Meeting  # which imports PyTorch
 
         meeting = Meeting()
-    # Else a worker's libraries would take it for one of torchrun's.
+    # With torchrun's variables, a worker's libraries would take it for a rank under DDP.
     for name in [name for name in os.environ if name in VARIABLES or name.startswith(PREFIXES)]:
         del os.environ[name]
     return meeting
@@ -94,7 +98,7 @@ def _without_a_validator(given: Sequence[Entry]) -> list[Entry]:
 
 
 def _version() -> str:
-    """Two commits may have one version number."""
+    """Describe the installed code, with a digest, since two commits may share a version number."""
     sources = sorted(p for p in Path(__file__).parents[1].rglob("*") if p.suffix in (".py", ".h"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     ours, torch = map(importlib.metadata.version, ("platoon_like", "torch"))
@@ -111,7 +115,7 @@ def _require_same_version(versions: list[str]) -> None:
 
 
 def _require_shared(meeting: "Meeting", run: RunDir, ours: Machines) -> None:
-    """The lead leaves a file, and the others look for it."""
+    """Check that all machines see the run directory: machine 0 leaves a file for the others."""
     token = run.path / f".{Path(meeting.store.prefix).name:.16}"
 
     def leave() -> None:
@@ -143,7 +147,7 @@ def _take_the_newest_checkpoint(
     own = run.of_machine(ours.index)
 
     def describe() -> tuple[int, int] | None:
-        with own.locked():  # once an earlier attempt has written its last
+        with own.locked():  # waits for an earlier attempt to finish writing
             saved, _ = own.checkpoints.examine()
         return (saved.manifest.position.examples, ours.index) if saved else None
 
@@ -160,7 +164,7 @@ def _take_the_newest_checkpoint(
 
 @contextlib.contextmanager
 def _together(meeting: "Meeting", own: Opening) -> Iterator[Opened]:
-    """No machine starts unless all can."""
+    """Open the run on this machine, and fail on all machines if any one cannot."""
     with contextlib.ExitStack() as held:
         opened: list[Opened] = []
         meeting.share(lambda: opened.append(held.enter_context(own)))

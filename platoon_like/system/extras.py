@@ -13,7 +13,7 @@ _MODULES = {
 
 
 def require(extra: str, purpose: str) -> None:
-    """Refuse `purpose` unless the extra is installed. Nothing is imported."""
+    """Raise a UsageError that names `purpose` unless the extra is installed. Import nothing."""
     if missing := [name for name in _MODULES[extra] if importlib.util.find_spec(name) is None]:
         raise UsageError(
             f"{purpose} needs {' and '.join(missing)}: pip install 'platoon_like[{extra}]'"

@@ -46,12 +46,12 @@ class Worker:
 
     @property
     def steps(self) -> int:
-        """This worker's steps."""
+        """The number of steps that this worker has taken."""
         return int(self._participant.connection.slot.steps)
 
     @property
     def examples(self) -> int:
-        """The examples that all workers together have trained on."""
+        """The number of examples that all workers together have trained on."""
         return self._participant.connection.block.examples
 
     @property
@@ -61,7 +61,7 @@ class Worker:
 
     @property
     def eta(self) -> float | None:
-        """The run's learning rate now, or None unless it sets one."""
+        """The run's learning rate now, or None if the config sets none."""
         (settings := self._participant.settings).note_read()
         if self._participant.open:
             settings.refresh()
@@ -106,20 +106,21 @@ class Worker:
         participant.attach(given.checked(participant.connection, participant.epochs))
 
     def epochs(self, n: int | None = None) -> Iterator[int]:
-        """Every epoch's number in order, until `n` or the end of the run."""
+        """Yield every epoch's number in order, until `n` or the end of the run."""
         count = None if n is None else whole(n, "the number of epochs", least=0)
         return self._participant.epochs.count(count)
 
     def iterations(self, n: int | None = None) -> Iterator[int]:
-        """The run's step, which is all workers' steps over `size`, until `n` or the run's end.
+        """Yield the run's step until it reaches `n`, or the run ends.
 
-        Call `step` once for each. A fast worker may meet a number twice, and a slow one skip some.
+        The run's step is all workers' steps divided by `size`. Call `step` once for each number. A
+        fast worker may meet a number twice, and a slow one may skip some.
         """
         count = NEVER if n is None else whole(n, "the number of iterations", least=0)
         return self._participant.epochs.steps.count(count, lambda: self.running)
 
     def batches(self, n: int, batch_size: int) -> Batches:
-        """Arrays of indices below `n`. One iteration is this worker's share of one epoch.
+        """Batches of indices below `n`. One iteration is this worker's share of one epoch.
 
         Together the workers see each example once an epoch, in a seeded order.
         """
@@ -128,7 +129,7 @@ class Worker:
         return Batches(sampler, sampler.shuffled(whole(n, "the number of examples")), batch_size)
 
     def loader(self, dataset: Any, batch_size: int | None = 1, **options: Any) -> SizedIterable:
-        """The same as `batches`, through a PyTorch DataLoader that is given `options`.
+        """This worker's share of each epoch, through a PyTorch DataLoader that gets `options`.
 
         It shuffles, unless it has `shuffle=False`, a `sampler`, a `batch_sampler` or an iterable
         dataset. Each of those gives the order of the whole run, and not of one worker.
@@ -183,10 +184,10 @@ class Worker:
             raise CommandError(str(error)) from None
 
     def finish(self, load: Literal["center", "best"] = "center") -> bool:
-        """Wait for the others and the final validation, then load the final center into the model,
-        or else the one that has scored best.
+        """Wait for the other workers and the final validation, then load the result into the model.
 
-        True in exactly one worker. The run directory is complete when it returns.
+        The result is the final center or, with `load="best"`, the center that has scored best.
+        Returns True in exactly one worker. The run directory is complete by then.
         """
         self._participant.attached("finish")
         if load not in ("center", "best"):
@@ -194,7 +195,7 @@ class Worker:
         return self._participant.finish(load_best=load == "best")
 
     def close(self) -> None:
-        """Hand in the last steps and leave without waiting. It runs by itself at exit."""
+        """Send the last steps to the center and leave without waiting. This also runs at exit."""
         self._participant.close(None)
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""What a worker does before it trains: take its affinity, check its path, and take the center."""
+"""What a worker does before it trains: pin itself, test its path to the center, and attach."""
 
 import functools
 import sys
@@ -22,7 +22,7 @@ RETRY_SECONDS = 0.05
 
 
 def apply_affinity(connection: Connection) -> None:
-    """For a worker that was started by hand. A launched one is born in its own."""
+    """Pin a worker that was started by hand to its CPUs. The launcher does so for the others."""
     if shortfall := pinning.move_process(connection.affinity):
         print(f"platoon-like: {shortfall}", file=sys.stderr)
     if not pinning.user_set_threads():
@@ -33,7 +33,10 @@ def apply_affinity(connection: Connection) -> None:
 def attach(
     connection: Connection, settings: LiveSettings, given: Attachments
 ) -> tuple[Replica, messages.SavedState | None]:
-    """Make the model hold the center, or the center the model if it is the first."""
+    """Load the center into the model or, in the first worker, fill the center from the model.
+
+    Returns the replica, and the state to restore after a restart or a resume.
+    """
     model, optimizers, kind = given.model, given.model.optimizers, _replica_kind(connection, given)
     require_device(survey := model.survey(), connection.device)
     check_path(connection, survey)
@@ -54,7 +57,10 @@ def _replica_kind(connection: Connection, given: Attachments) -> Callable[..., R
 
 
 def check_path(connection: Connection, survey: Survey) -> None:
-    """Raises the controller's reason, if it turns this worker away."""
+    """Test that this worker can read and write the center, if the controller asks for that.
+
+    Raises the controller's reason if it turns this worker away.
+    """
     request = messages.CheckPath(connection.rank, survey.layout, survey.device)
     while (check := connection.ask(request, messages.PathCheck)).pending:
         time.sleep(RETRY_SECONDS)

@@ -19,6 +19,8 @@ from platoon_like.worker.validation import Validate
 
 @dataclass(frozen=True)
 class Attachments:
+    """What the script gave to `attach`, in the form that the worker uses."""
+
     model: Model
     schedules: list[Schedule]
     objects: dict[str, Any]  # to checkpoint
@@ -28,6 +30,8 @@ class Attachments:
 
 
 class Arguments(NamedTuple):
+    """What the script gave to `attach`, not yet checked."""
+
     model: Any
     optimizer: Any = None
     validate: Any = None

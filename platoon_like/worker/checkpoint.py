@@ -22,7 +22,7 @@ WEIGHTS = "weights."
 
 
 def checked_state(state: Mapping[str, Any] | None, schedulers: list[Any]) -> Mapping[str, Any]:
-    """An object that a checkpoint cannot hold is refused now."""
+    """Return `attach`'s `state`, or refuse it now if a checkpoint could not hold it."""
     if not isinstance(state := state or {}, Mapping):
         raise Error(f'state must be a dict like {{"scaler": scaler}}, not {state!r:.80}')
     for name, thing in state.items():
@@ -49,21 +49,25 @@ def named_objects(
 
 
 class Checkpointer:
+    """Saves and restores one worker's state, and hands its optimizer state to other workers."""
+
     def __init__(self, connection: Connection, replica: Replica, things: dict[str, Any]) -> None:
         self._connection, self._replica = connection, replica
         self._things, self._slot = things | replica.model.own_state(), connection.slot
-        self._number = connection.block.checkpoint  # of the latest that it was asked for
+        self._number = connection.block.checkpoint  # the last checkpoint that it saved for
         self._first_step = self._check_at = connection.slot.steps
-        self._loaded: str | None = None  # the file that it has been restored from
+        self._loaded: str | None = None  # the file that this worker was restored from
         self._steps_saved = 0 if connection.restarts else self._first_step
 
     @property
     def asked(self) -> bool:
+        """Whether the controller has begun a checkpoint that this worker has yet to save for."""
         return bool(self._number != self._connection.block.checkpoint)
 
     def check_if_due(self) -> None:
-        """An optimizer makes its state as it trains. So look at the first step, and ever more
-        rarely after it, for what could not be saved.
+        """Warn of state that could not be saved, after the first step and ever more rarely later.
+
+        One check at the start would not do, because an optimizer makes its state as it trains.
         """
         if (steps := self._slot.steps) > self._check_at:
             self._check_at = steps + 3 * (steps - self._first_step)
@@ -75,7 +79,7 @@ class Checkpointer:
             self.save()
 
     def save(self) -> None:
-        """Write its file for the next checkpoint. If that is an interruption's, exit afterwards."""
+        """Write this worker's file for the next checkpoint. After an interruption, exit."""
         connection, slot, weights = self._connection, self._slot, self._replica.copy_out()
         self._number, self._steps_saved = connection.block.checkpoint, slot.steps
         state = WorkerState(
@@ -100,7 +104,7 @@ class Checkpointer:
             warnings.warn(f"the optimizer's state is not handed over: {problem}", stacklevel=1)
 
     def take_over(self, path: str) -> None:
-        """Take as much from another worker's file. Its other objects are its own."""
+        """Load the optimizers and step schedulers from another worker's file, and nothing else."""
         if path == self._loaded:
             return
         if not Path(path).exists():
@@ -160,13 +164,13 @@ class Checkpointer:
     def _write(
         self, path: Path, things: dict[str, Any], blobs: dict[str, files.Blob], **more: Any
     ) -> str | None:
-        """Returns why it could not."""
+        """Write the objects' state and `blobs` to `path`. Return the reason if that fails."""
         optimizers, self._slot.saving = self._replica.model.optimizers, True
         try:
             tree = {"things": self._state_dicts(things), "shared": list(self._shared()), **more}
             if optimizers:
                 tree |= {"own_steps": optimizers.own_steps, "agreements": optimizers.agreements}
-            with contextlib.suppress(OSError):  # it is there already, or the write says why not
+            with contextlib.suppress(OSError):  # if the folder is missing, the write says why
                 path.parent.mkdir(parents=True)
             files.write(path, blobs | serialize.pack(tree), {})
         except Error as error:
@@ -181,8 +185,10 @@ class Checkpointer:
             optimizers.agreements = tree.get("agreements", [])
 
     def _shared(self) -> dict[str, Any]:
-        """The optimizers, and the schedulers that count steps. One that counts epochs catches up
-        by itself. A script with no PyTorch optimizer has its own among the `state` objects.
+        """The objects that one worker hands over to another: optimizers and step schedulers.
+
+        A scheduler that counts epochs catches up by itself. A script with no PyTorch optimizer
+        keeps its own among the `state` objects, so all of those are handed over.
         """
         if not _groups(self._things.values()):
             return self._things
@@ -209,7 +215,10 @@ class Checkpointer:
                 )
 
     def _state_dicts(self, things: dict[str, Any]) -> dict[str, Any]:
-        """A checkpoint without one object is worth more than none."""
+        """Collect the objects' state dicts, and warn of any that cannot be saved.
+
+        Those are left out, since an incomplete checkpoint is worth more than none.
+        """
         state_dicts = {}
         for name, thing in things.items():
             try:

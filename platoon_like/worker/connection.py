@@ -30,12 +30,15 @@ LEAVE_SECONDS = 30
 
 
 class Connection:
-    """`rank` and `size` are on this machine. `machines` has those in the whole run."""
+    """A worker's link to its controller and to the control block.
+
+    `rank` and `size` count the workers on this machine. `machines` gives those of the whole run.
+    """
 
     ANSWER_SECONDS = math.inf
 
     def __init__(self, run: RunDir, device: str | None, rank: int | None = None) -> None:
-        """Only the launcher gives a `rank`."""
+        """Connect to the run. A worker that was started by hand has no `rank`, and is given one."""
         self.run, self.launched = run, rank is not None
         self._address = address = self._find_controller()
         self._channel = Channel(address)
@@ -84,7 +87,7 @@ class Connection:
         self._channel.tell(request)
 
     def misconfigured(self, text: str) -> None:
-        """The config does not suit the script."""
+        """Refuse a config that does not suit the script, with `text` as the reason."""
         raise UsageError(text)
 
     def set_seeds(self) -> None:
@@ -94,7 +97,10 @@ class Connection:
         self.seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
     def require_same(self, name: str, digest: int) -> None:
-        """In every worker. Only a process's first by each name is compared."""
+        """Have the controller check that all workers have the same `digest` for `name`.
+
+        Only this process's first digest under each name is compared.
+        """
         if name not in self._compared:
             self._compared.add(name)
             self.ask(messages.Compare(self.rank, name, digest))
@@ -108,11 +114,11 @@ class Connection:
             raise self._ending()
 
     def release(self) -> None:
-        """From here the script may outlive the controller."""
+        """Stop depending on the controller, so that the script may outlive it."""
         self._released.set()
 
     def leave(self, problem: Problem | None, done: bool) -> bool:
-        """Returns whether the controller heard."""
+        """Tell the controller that this worker leaves. Return whether it heard."""
         needed_it = not self._released.is_set()
         self.release()
         if self.timeline:
@@ -148,6 +154,7 @@ class Connection:
         return address
 
     def _ending(self) -> SystemExit:
+        """The exception with which a worker exits when its run has ended."""
         if self.launched:
             return SystemExit(1)  # the launcher says why
         summary = self.run.outcome()
@@ -156,7 +163,10 @@ class Connection:
         )
 
     def _watch(self) -> None:
-        """Nothing tells a worker that its controller has died, and its step may never come."""
+        """Poll the controller from a thread, and end this worker if the controller has died.
+
+        Nothing else would tell the worker, and its script may never reach another step.
+        """
         while self._address.live():
             if self._released.wait(WATCH_SECONDS):
                 return

@@ -1,4 +1,4 @@
-"""The parts of a script that is run alone. It trains as it would without us, and keeps no file."""
+"""A Worker in a script that plain `python` runs. It trains unchanged, and keeps no files."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ from platoon_like.worker.validation import Validator
 
 
 class LoneConnection(Connection):
-    """It starts a controller for itself."""
+    """A connection to a private controller, which it starts in a temporary directory."""
 
     def __init__(self, device: str | None) -> None:
         devices = [device] if device else default_devices(1)
@@ -45,7 +45,7 @@ class LoneConnection(Connection):
         super().__init__(run, device)
 
     def misconfigured(self, text: str) -> None:
-        """It has no config that could name a metric."""
+        """Do nothing, since a lone script has no config that the user could correct."""
 
     def leave(self, problem: Problem | None, done: bool) -> bool:
         heard = super().leave(problem, done)
@@ -61,7 +61,7 @@ class LoneConnection(Connection):
 
 
 class LoneExchanger(Asynchronous):
-    """The center only follows the weights."""
+    """Copies the weights to the center, and so never changes the weights."""
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -78,6 +78,8 @@ class LoneExchanger(Asynchronous):
 
 
 class LoneCheckpointer(Checkpointer):
+    """Saves nothing, since a lone script cannot be resumed."""
+
     def check_if_due(self) -> None:
         pass
 
@@ -85,6 +87,8 @@ class LoneCheckpointer(Checkpointer):
 
 
 class LoneValidator(Validator):
+    """Keeps the best weights in memory, and not in a file."""
+
     _best: Mapping[str, Bytes] = {}
 
     def _save_best(self, score: Score, weights: HostWeights) -> None:

@@ -11,21 +11,21 @@ POLL_SECONDS = 0.02
 
 
 class MainFirst:
-    """The workers are taken to come to the same blocks in the same order, as under DDP."""
+    """Lets the lead worker through a block first. All must reach the same blocks in one order."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self._blocks = connection, 0
         self._closed = False
 
     def install(self) -> None:
-        """To Accelerate each worker is the only process, so its own methods wait for nobody."""
+        """Replace Accelerate's barriers, which wait for nobody, since it sees only one process."""
         if accelerate := sys.modules.get("accelerate"):
             accelerate.PartialState.main_process_first = lambda _: self.block(local=False)
             accelerate.PartialState.local_main_process_first = lambda _: self.block(local=True)
             accelerate.PartialState.wait_for_everyone = lambda _: self.wait()
 
     def close(self) -> None:
-        """Stop waiting in blocks. Once training begins, workers no longer reach the same ones."""
+        """Make blocks stop waiting, since workers no longer reach the same ones once they train."""
         self._closed = True
 
     @contextlib.contextmanager
@@ -52,7 +52,7 @@ class MainFirst:
         done.touch()
 
     def wait(self) -> None:
-        """Until the run's lead has come here too."""
+        """Wait until the first machine's lead has come here too."""
         with self.block(local=False):
             pass
 

@@ -42,7 +42,7 @@ UNATTACHED = (
 
 
 class Participant:
-    """A lone script has a subclass, with parts of its own."""
+    """The state behind a Worker. A script that is run alone has the subclass LoneParticipant."""
 
     PHASES: ClassVar[dict[Phase, type[Exchanger]]] = {
         Phase.ASYNCHRONOUS: Asynchronous,
@@ -54,10 +54,10 @@ class Participant:
     def __init__(self) -> None:
         self.open = False
         self._why_closed = "after close()"
-        self._reported: Problem | None = None  # to a launcher, which shows it
+        self._reported: Problem | None = None  # the error that the launcher will show
         self.replica: Replica | None = None  # from attach() until close(), as are `parts`
         self.exchanger: Exchanger | None = None  # from attach() until finish()
-        self.followers: list[Callable[[], None]] = []  # of the run's steps and validations
+        self.followers: list[Callable[[], None]] = []  # what `follow` calls
         self._until_attached = contextlib.ExitStack()
         ExitGuard(functools.partial(self.close, exiting=True))
         os.register_at_fork(after_in_child=self._disown)
@@ -102,6 +102,7 @@ class Participant:
         given.model.before_first_step()
 
     def follow(self) -> None:
+        """Bring the schedulers and `on_validation` up to date with the run."""
         for follow in self.followers:
             follow()
 
@@ -123,7 +124,7 @@ class Participant:
         return chosen
 
     def close(self, error: BaseException | None, exiting: bool = False) -> bool:
-        """Leave because of `error`, if any. Returns whether the launcher will show it."""
+        """Leave the run, because of `error` if any. Return whether the launcher will show it."""
         if self.open:
             exchanger, self.exchanger, self.sampler.exchanger = self.exchanger, None, None
             try:
@@ -143,6 +144,7 @@ class Participant:
             raise Error(f"{method}() was called {self._why_closed}")
 
     def attached(self, method: str) -> Exchanger:
+        """Return the exchanger, or refuse a call of `method` before `attach` or after `finish`."""
         self.require_open(method)
         if self.exchanger is None:
             when = "after finish()" if self.replica else "before attach()"
@@ -159,7 +161,7 @@ class Participant:
         return connection
 
     def _prepare(self, given: Attachments) -> Attachments:
-        """For training beside other workers."""
+        """Check that the script can train beside other workers, and give it its own seed."""
         connection, unseeded = self.connection, not self._seeded_pytorch
         if connection.machines.size > 1 and unseeded and not isinstance(given.model, ArrayModel):
             warnings.warn(
@@ -174,7 +176,7 @@ class Participant:
         return given
 
     def _proceed(self, proceed: messages.Proceed) -> Exchanger:
-        """Only this changes the worker's phase."""
+        """Go on in the phase that the controller names. Nothing else changes the worker's phase."""
         if type(self._phase) is not (kind := self.PHASES[proceed.phase]):
             self._phase.close()
             self._phase = kind(self.parts)
@@ -184,7 +186,7 @@ class Participant:
         return self._phase
 
     def _end_phase(self) -> None:
-        """From here the script's optimizers are its own again."""
+        """Stop changing the steps of the script's optimizers."""
         self._phase.close()
         self.settings.end_rate_factor()
 
@@ -192,7 +194,7 @@ class Participant:
         connection, replica = self.connection, self.replica
         self.open, self.replica, self.followers = False, None, []
         if replica:
-            del self.parts, self._phase  # which hold the model
+            del self.parts, self._phase  # both hold references to the model
         self._until_attached.close()
         self.settings.close()
         # Ctrl-C in one worker started by hand means that it leaves, not that it has failed.
@@ -208,6 +210,6 @@ class Participant:
                 self._reported = problem
 
     def _disown(self) -> None:
-        """A forked child must not use its parent's locks and socket, or leave in its name."""
+        """Close the worker in a forked child, which must not use its parent's locks and socket."""
         self.open, self.exchanger = False, None
         self._why_closed = "in a child process; only the worker itself may"

@@ -25,10 +25,10 @@ class Reporter:
         self._connection, self._epochs = connection, epochs
         self._settings, self._replica = settings, replica
         self._reported, self._has_stepped = -math.inf, False
-        self.metrics: Mapping[str, Any] = {}  # the latest, perhaps still on a device
+        self.metrics: Mapping[str, Any] = {}  # from the latest step; perhaps still on a device
 
     def note_step(self, examples: int) -> bool:
-        """Returns whether it is this process's first."""
+        """At this process's first step, describe the script to the controller, and return True."""
         if self._has_stepped:
             return False
         self._has_stepped = True

@@ -11,14 +11,14 @@ OnValidation = Callable[[dict[str, Any]], object]
 
 
 def results_from(connection: Connection, first: int) -> list[Result]:
-    """It sends a message only if there are any."""
+    """Return the validations' results from number `first` on, asking only if there are any."""
     if connection.block.results <= first:
         return []
     return list(connection.ask(messages.GetResults(connection.rank, first), list[Result]))
 
 
 def deliver(connection: Connection, function: OnValidation) -> None:
-    """Each result goes to each rank once, even if its worker is restarted."""
+    """Call `function` with each new result. A rank gets each once, even across a restart."""
     for result in results_from(connection, connection.slot.results_seen):
         connection.slot.results_seen += 1
         examples, metrics = result.score.examples, result.score.metrics

@@ -14,9 +14,11 @@ from platoon_like.worker.results import results_from
 
 
 class Schedule(abc.ABC):
+    """One of the script's schedulers, which `worker.step()` advances."""
+
     def __init__(self, scheduler: Any) -> None:
         self.scheduler, self.name = scheduler, type(scheduler).__name__
-        self._position = 0  # the steps or the results that it has been through
+        self._position = 0  # how many steps or results the scheduler has been given
         self._left_at = _count(scheduler)
 
     def catch_up(self) -> None:
@@ -29,7 +31,7 @@ class Schedule(abc.ABC):
         self._left_at = _count(self.scheduler)
 
     def can_load(self, state: dict[str, Any]) -> bool:
-        """If not, it begins again and catches up."""
+        """Whether a saved state fits this run. If not, the scheduler starts over and catches up."""
         return True
 
     def state_dict(self) -> dict[str, Any]:
@@ -52,7 +54,7 @@ class BySteps(Schedule):
         self._last = _last_step(scheduler) - self._left_at
 
     def can_load(self, state: dict[str, Any]) -> bool:
-        """An epoch has another number of steps if the number of workers has changed."""
+        """A state does not fit if the number of workers, and so an epoch's steps, has changed."""
         return state["workers"] in (None, self._workers)
 
     def state_dict(self) -> dict[str, Any]:
@@ -132,14 +134,14 @@ def _required_arguments_of_step(scheduler: Any) -> list[str]:
 
 
 def _count(scheduler: Any) -> int:
-    """The calls of its step(). A ChainedScheduler leaves the counting to its parts."""
+    """How often the scheduler has stepped. A ChainedScheduler leaves the counting to its parts."""
     if hasattr(scheduler, "last_epoch"):
         return int(scheduler.last_epoch)
     return max(map(_count, getattr(scheduler, "_schedulers", [])), default=0)
 
 
 def _last_step(scheduler: Any) -> int:
-    """Beyond it, a OneCycleLR raises. It may be the last of a sequence, or a link in a chain."""
+    """The last step that the scheduler may take. A OneCycleLR, even a nested one, has an end."""
     if isinstance(total := getattr(scheduler, "total_steps", None), int):
         return total - 1
     ends = [_last_step(part) for part in getattr(scheduler, "_schedulers", [])]

@@ -25,7 +25,11 @@ def check(tree: Any) -> None:
 
 
 def pack(tree: Any, copying: bool = True, lossy: bool = False) -> dict[str, Blob]:
-    """If it may be `lossy`, it keeps the fields of a dataclass, and nothing of other objects."""
+    """Encode a state dict as named blobs: one of JSON, and one for each array.
+
+    An object of an unknown type is refused. With `lossy`, it is left out instead, and a dataclass
+    is reduced to its fields.
+    """
     blobs: dict[str, Blob] = {}
 
     def keep(data: Bytes) -> str:
@@ -71,7 +75,7 @@ def pack(tree: Any, copying: bool = True, lossy: bool = False) -> dict[str, Blob
 
 
 def unpack(saved: Mapping[str, Bytes], device: str) -> Any:
-    """What lay on a GPU comes back on `device`."""
+    """Decode the blobs from `pack`. What lay on a GPU comes back on `device`."""
 
     def decode(node: Any) -> Any:
         match node:
@@ -100,7 +104,7 @@ def unpack(saved: Mapping[str, Bytes], device: str) -> Any:
 
 
 def digest(tree: Any) -> int:
-    """Equal for equal trees."""
+    """A checksum of the data in `tree`, for comparing it between workers."""
     return zlib.crc32(b"".join(blob.data.tobytes() for blob in pack(tree, lossy=True).values()))
 
 

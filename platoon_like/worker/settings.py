@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class LiveSettings:
+    """Follows the config's schedules and `platoon-like set`, and applies η to the optimizers."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection, self._block = connection, connection.block
         self._sync = connection.config.sync
@@ -24,27 +26,27 @@ class LiveSettings:
         self._optimizers: Optimizers | None = None
         self.alpha, self.tau = 0.0, 1
         self.eta: float | None = None
-        self.own_eta: float | None = None  # as this machine has it
+        self.own_eta: float | None = None  # this machine's η, before lockstep agrees on one
         self.changes_at = 0  # the run's examples at which a schedule next moves on
         self.eta_was_read = False
 
     @property
     def rate(self) -> float | None:
-        """The first optimizer's default."""
+        """The default learning rate of the first optimizer."""
         return self._optimizers.rate if self._optimizers else None
 
     @property
     def known_eta(self) -> float | None:
-        """The run's η, or the rate that stands in for it."""
+        """The run's η or, if it sets none, the first optimizer's default rate."""
         return self.rate if self.eta is None else self.eta
 
     def follow(self, optimizers: "Optimizers | None") -> None:
-        """From now on, keep them at η."""
+        """From now on, keep these optimizers' rates at η."""
         self._optimizers, self.changes_at = optimizers, 0
         self.refresh()
 
     def note_read(self) -> None:
-        """The script has read η."""
+        """Note that the script has read η, and so applies it to any other optimizers itself."""
         if not self.eta_was_read:
             self.eta_was_read = True
             self._pass_on_eta()
@@ -63,21 +65,22 @@ class LiveSettings:
         self._optimizers = None
 
     def obey(self, settings: Settings) -> None:
-        """In an ordered run the controller says what holds, from one round to the next."""
+        """Use the controller's settings until the next round, and stop working them out here."""
         self._dictated = True
         self._apply(settings)
 
     def decide_alone(self) -> None:
+        """Work out the settings here again, after the last round."""
         if self._dictated:
             self._dictated, self.changes_at = False, 0
             self.refresh()
 
     def strength(self, alpha: float | None, workers: int) -> float:
-        """Under a rule that has no α, buffers still take an elastic update."""
+        """Return α or, under a rule that has none, the α of the buffers' elastic update."""
         return DEFAULT_BETA / max(workers, 1) if alpha is None else alpha
 
     def refresh(self) -> None:
-        """Catch up with schedules, the number of workers and `set`. Only the last asks anyone."""
+        """Catch up with schedules, the number of workers and `set`. Only `set` costs a message."""
         if self._dictated:
             return
         block = self._block
@@ -103,10 +106,12 @@ class LiveSettings:
         if self._corrects_rate and self._optimizers:
             machines = self._connection.machines
             workers = machines.own if self._dictated else self._training
-            gain = functools.partial(
+            rate_factor = functools.partial(
                 recipe.rate_factor, workers, elsewhere=machines.size - machines.own
             )
-            self._optimizers.set_rate_factor(gain if workers and not now.warming_up else None)
+            self._optimizers.set_rate_factor(
+                rate_factor if workers and not now.warming_up else None
+            )
 
     def _pass_on_eta(self) -> None:
         if self._optimizers:

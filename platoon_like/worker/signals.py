@@ -16,8 +16,10 @@ JOB_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 def defer_signals(run_is_interrupted: Callable[[], bool]) -> None:
-    """A scheduler signals all of a job's processes at once, and a worker must live on to write
-    its part of the checkpoint. A signal for this process alone still ends it.
+    """Survive SIGTERM and SIGUSR1 if they interrupt the whole run.
+
+    A job scheduler signals all of a job's processes at once, and a worker must live on to write its
+    part of the checkpoint. A signal for this process alone still ends it.
     """
 
     def handle(number: int, _: object) -> None:
@@ -42,7 +44,10 @@ def defer_signals(run_is_interrupted: Callable[[], bool]) -> None:
 
 
 def heed_only_the_parent() -> None:
-    """For a loader's process, whose death by such a signal would take its worker with it."""
+    """Make a DataLoader's process ignore SIGTERM and SIGUSR1, unless its parent sends them.
+
+    If a job scheduler's signal ended that process, its worker would fail before the checkpoint.
+    """
 
     def listen() -> None:
         while signal.sigwaitinfo(JOB_SIGNALS).si_pid != os.getppid():

@@ -32,16 +32,16 @@ class Validator:
         self.able = validate is not None
 
     def serve(self) -> bool:
-        """Validate on request until the run ends. Returns whether this worker is the chosen one."""
+        """Validate on request until the run ends. Return what `finish()` returns in this worker."""
         idle = messages.Idle(self._connection.rank)
         while not isinstance(answer := self._connection.ask(idle, ValidationTask | bool), bool):
             self.score(answer, timed=False)
         return answer
 
     def score(self, task: ValidationTask, timed: bool) -> None:
-        """Score a snapshot, save it if it is the best, and leave the worker as it was.
+        """Score a snapshot of the center, save it if it is the best, and restore the weights.
 
-        It is `timed` if it interrupts this worker's training.
+        `timed` says that the validation interrupts this worker's training, and counts as lost time.
         """
         assert self._validate, "only those who can validate are asked to"
         connection, model = self._connection, self._replica.model
@@ -66,7 +66,7 @@ class Validator:
         connection.ask(messages.Validated(connection.rank, score, is_best, step, syncs))
 
     def offer(self) -> ValidationTask | None:
-        """The one that is due, unless another worker has it."""
+        """Offer to do the validation that is due. Return None if another worker has taken it."""
         offer = messages.OfferValidation(self._connection.rank)
         task: ValidationTask | None = self._connection.ask(offer, ValidationTask | None)
         return task
@@ -97,7 +97,7 @@ class Validator:
         return files.read(path) if (path := self._connection.main_run.best).exists() else {}
 
     def _syncs(self) -> int | None:
-        """All workers', if the center moves only by those."""
+        """The number of exchanges by all workers, or None if the center also moves without one."""
         return int(self._connection.block.all_syncs)
 
 

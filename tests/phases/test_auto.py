@@ -178,7 +178,7 @@ def evidence(**changes):
         ({"cost": None}, 0.1, False, "too few steps"),
         ({"cost": None}, 0, True, "noise dominates"),
         ({"agreement": None}, 0, False, "too few steps"),
-        ({"obstacle": "no gain"}, 0, False, "no gain"),
+        ({"obstacle": "no rate factor"}, 0, False, "no rate factor"),
         ({"workers": 1}, 0, False, "one worker"),
     ],
 )

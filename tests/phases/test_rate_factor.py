@@ -1,4 +1,4 @@
-"""The gain that `auto` gives a rate, and what it finds out about an optimizer for that."""
+"""The rate factor under `auto`, and what it finds out about an optimizer for that."""
 
 import math
 
@@ -48,9 +48,9 @@ def test_adams_rate_follows_its_second_moment_across_a_resume(sim, kind):
     assert sim.end().examples < 40
     sim.start(4, sync__tau=1).end()
     shares = [(1 - 0.8**k) / (1 - 0.8 ** (k + 4)) for k in range(1, 7)]
-    gains = [1] * 4 + [5 / 4 * math.sqrt(1 + 3 * share) for share in shares]
-    decays = [0.5 / gain if kind is torch.optim.AdamW else 0.5 for gain in gains]
-    np.testing.assert_allclose(seen, np.transpose([0.1 * np.array(gains), decays]))
+    factors = [1] * 4 + [5 / 4 * math.sqrt(1 + 3 * share) for share in shares]
+    decays = [0.5 / factor if kind is torch.optim.AdamW else 0.5 for factor in factors]
+    np.testing.assert_allclose(seen, np.transpose([0.1 * np.array(factors), decays]))
     assert f"{kind.__name__}'s learning rate raised by up to 2.50 times" in sim.log
 
 
@@ -89,12 +89,12 @@ def stepped(optimizer):
     return optimizer
 
 
-def test_adafactor_gets_its_gain_when_its_rate_is_at_its_cap():
-    def last_move(gain):
+def test_adafactor_gets_its_rate_factor_when_its_rate_is_at_its_cap():
+    def last_move(factor):
         optimizer = stepped(optim.Adafactor([weight := torch.ones(4, 4)], 0.5, weight_decay=0.01))
         hooked, before = HookedOptimizer(optimizer), weight.clone()
         hooked.measured = scaling.measure(optimizer)
-        hooked.set_rate_factor(lambda _: gain)
+        hooked.set_rate_factor(lambda _: factor)
         optimizer.step()
         return weight - before * (1 - 0.5 * 0.01)
 

@@ -343,7 +343,7 @@ def test_a_closure_sees_the_scripts_rate_and_the_step_has_eta(join):
 
 
 @pytest.mark.slow
-def test_a_compiled_step_gets_the_gain_and_is_not_compiled_again_for_it(lab):
+def test_a_compiled_step_gets_the_rate_factor_and_is_not_compiled_again_for_it(lab):
     script = """
         import torch
         from torch._dynamo.testing import CompileCounter

@@ -1,4 +1,4 @@
-"""Doing one thing in Python, NumPy and whichever of PyTorch and CuPy is in use."""
+"""Seeds, threads and models, for Python, NumPy and whichever of PyTorch and CuPy is in use."""
 
 import contextlib
 import random
@@ -15,7 +15,7 @@ from platoon_like.worker.adapters.model import Model
 
 
 def adapt(model: Any, optimizers: list[Any], state: Iterable[Any], local: list[str]) -> Model:
-    """`state` is the script's other objects, among which there may be more optimizers."""
+    """Wrap the script's model. `state` has its other objects, which may include optimizers."""
     if isinstance(model, Mapping):
         if optimizers:
             raise Error("a dict of arrays takes no optimizer; read worker.eta in the loop")
@@ -60,7 +60,7 @@ def seed(value: int) -> None:
 
 
 def generator_digests() -> dict[str, int]:
-    """Equal in two workers for each generator that they seeded alike."""
+    """A digest of each random generator, which is equal in two workers that seeded it alike."""
     numpy_state: Any = np.random.get_state(legacy=False)
     digests = {
         "random": hash(random.getstate()[1][:-1]),
@@ -93,7 +93,7 @@ def keeping_random_state(device: str) -> Iterator[None]:
 
 
 def if_pytorch() -> Any:
-    """Our module for PyTorch, if the script has imported that."""
+    """Return our module torch/library.py if the script has imported PyTorch, and else None."""
     if "torch" not in sys.modules:
         return None
     from platoon_like.worker.adapters.torch import library as pytorch

@@ -36,7 +36,7 @@ class View:
         buffer: bool = False,
         local: bool = False,
     ) -> "View":
-        """`strides` counts elements."""
+        """Describe a tensor, or refuse one that a pass cannot handle. `strides` counts elements."""
         if dtype not in ITEM_BYTES:
             remedy = "; register a constant buffer with persistent=False" * buffer
             raise Error(f"{name!r} is {dtype}; weights may be {', '.join(FLOATS)}{remedy}")
@@ -80,14 +80,14 @@ class Survey:
 
 
 class Gradients(NamedTuple):
-    """They lie in memory as their weights do. Where the script has none, zeros stand in."""
+    """A model's gradients, laid out as their weights are. Zeros stand in for missing ones."""
 
     addresses: list[int]  # for each tensor of the layout; 0 for one that is not trained
     unused: int  # a bit for each tensor that has only zeros
-    forget: Callable[[int], None]  # takes such bits, and leaves those with no gradient again
-    set_aside: Callable[[], contextlib.AbstractContextManager[None]]  # out of the script's reach
-    may_overflow: bool  # whether a loss scaler may be there to deal with that
-    # Of so many of the largest: their squared norms, and their elements that are not zero.
+    forget: Callable[[int], None]  # takes such bits, and sets those gradients back to None
+    set_aside: Callable[[], contextlib.AbstractContextManager[None]]  # hides them from the script
+    may_overflow: bool  # whether a loss scaler may handle a gradient that is not finite
+    # For the n largest gradients: their squared norms, and their counts of nonzero elements.
     squares: Callable[[int], list[float]] = lambda _: []
     used: Callable[[int], list[int]] = lambda _: []
 
@@ -99,7 +99,7 @@ class Model(Protocol):
 
     @property
     def unoptimized(self) -> str | None:
-        """A trainable tensor that no optimizer has."""
+        """The name of a trainable tensor that no optimizer has, if there is one."""
 
     @property
     def optimizers(self) -> "Optimizers | None": ...
@@ -107,16 +107,16 @@ class Model(Protocol):
     def survey(self) -> Survey: ...
 
     def moved(self, steps: int | None = None) -> bool:
-        """Quickly: whether the latest survey may be out of date.
+        """A quick check of whether the latest survey may be out of date.
 
-        Given the `steps` between two calls, it may look at a part of a large model for each.
+        If `steps` gives the steps since the last call, a large model is checked one part a step.
         """
 
     def stream(self, device: str) -> int | None:
         """The CUDA stream that writes to the weights, if it is known that no other does."""
 
     def gradients(self, given: Any, optimizer: int | None) -> Gradients:
-        """As of the latest survey. `given` is what the script has passed, if anything."""
+        """The gradients of the surveyed tensors. `given` is what the script passed, if anything."""
 
     def optimizer_of(self, name: str) -> int: ...
 
@@ -126,10 +126,10 @@ class Model(Protocol):
     def before_first_step(self) -> None: ...
 
     def after_first_step(self) -> list[str]:
-        """Refuse what that step shows to be wrong. Returns the buffers that look like queues."""
+        """Refuse what the first step shows to be wrong. Return the buffers that may be queues."""
 
     def evaluating(self) -> contextlib.AbstractContextManager[None]:
-        """Be in evaluation mode, and afterwards as before."""
+        """Put the model in evaluation mode, and restore its mode afterwards."""
 
 
 def local_names(local: Iterable[str], names: Collection[str]) -> set[str]:
@@ -147,7 +147,7 @@ def local_names(local: Iterable[str], names: Collection[str]) -> set[str]:
 
 
 def _memory_order(shape: Sequence[int], strides: Sequence[float]) -> tuple[int, ...] | None:
-    """The axes, outermost first, or None if the elements leave gaps or repeat."""
+    """The axes from outermost to innermost, or None if the elements leave gaps or repeat."""
     if math.prod(shape) == 0:
         return tuple(range(len(shape)))
     # An axis of length 1 may have any stride, so it keeps its place.
@@ -162,7 +162,7 @@ def _memory_order(shape: Sequence[int], strides: Sequence[float]) -> tuple[int, 
 
 
 def _tied(views: list[View]) -> Iterator[str]:
-    """The names of tensors that lie within another, which stands for both."""
+    """The names of tensors that lie within another tensor, which is exchanged for both."""
     outer, *others = sorted(views, key=lambda view: (view.address, -view.end))
     for view in others:
         if view.address >= outer.end:

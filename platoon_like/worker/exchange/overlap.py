@@ -14,11 +14,11 @@ from platoon_like.worker.adapters.model import Model
 from platoon_like.worker.connection import Connection
 from platoon_like.worker.exchange.replica import Replica
 
-NOTED_WAIT_SECONDS = 20e-6  # anything shorter found its stripes done
+NOTED_WAIT_SECONDS = 20e-6  # a shorter wait had found its stripes done already
 
 
 def applies(connection: Connection, model: Model) -> bool:
-    """Whether this worker should overlap. If the config asks in vain, it says why."""
+    """Whether this worker overlaps its exchanges. Warns if the config asks for that in vain."""
     config = connection.config
     if not config.sync.overlap or connection.is_validator:
         return False
@@ -34,9 +34,10 @@ def applies(connection: Connection, model: Model) -> bool:
 
 
 class OverlappingReplica(Replica):
-    """Whatever here touches the weights or the center first lands the exchange in flight.
+    """A replica whose exchange runs in the background.
 
-    The script's own uses of the weights are held back by guards.
+    Each method that touches the weights or the center first waits for the exchange in flight.
+    Guards hold back the script's own uses of the weights.
     """
 
     def __init__(self, *arguments: Any) -> None:
@@ -84,7 +85,10 @@ class OverlappingReplica(Replica):
         super().close()
 
     def _wait_for(self, size: int) -> int:
-        """Only the time that the script loses counts as the exchange's."""
+        """Wait until the center's first `size` bytes are done, and return how many are.
+
+        Only this wait, which the script loses, counts as the exchange's time.
+        """
         start = time.monotonic()
         done = self._background.wait_for(size)
         self._slot.sync_seconds += (waited := time.monotonic() - start)

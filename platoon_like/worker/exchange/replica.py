@@ -18,14 +18,20 @@ from platoon_like.worker.connection import Connection
 from platoon_like.worker.settings import LiveSettings
 
 SWAP_BYTES = 4 << 20
-SURVEY_SHARE = 0.01  # of the time, for finding frozen tensors that were written to through `.data`
+SURVEY_SHARE = 0.01  # the share of time spent looking for writes to frozen tensors' `.data`
 
 Saving = Callable[[HostWeights], None]
 
 
 class Replica:
+    """Makes every pass between one worker's model and the center.
+
+    An anchor is a tensor's value at the last exchange. Buffers and some rules need one, to tell
+    what the worker has changed since.
+    """
+
     in_flight = False  # whether an exchange goes on in the background
-    rule_name: str | None = None  # if the rule is the script's own
+    rule_name: str | None = None  # set only if the rule is the script's own
 
     def __init__(
         self,
@@ -40,7 +46,7 @@ class Replica:
         self._survey, self._refused = survey, False
         self._trains = not connection.is_validator
         self._measuring, self._survey_due = True, 0.0
-        self._bound_gradients: list[int] = []  # their addresses, while the pass works on those
+        self._bound_gradients: list[int] = []  # their addresses, while the pass is bound to them
         self._make_pass(survey.device)
         self._bind_weights()
 
@@ -71,11 +77,11 @@ class Replica:
         return diverged
 
     def start_exchange(self, op: Op, alpha: float) -> Error | None:
-        """The same, for a worker that need not wait for its end."""
+        """Exchange asynchronously. A subclass may return before the exchange has ended."""
         return self.exchange(op, alpha, steps=self._settings.tau)
 
     def gradients(self, given: object, optimizer: int | None = None) -> Gradients:
-        """The model's, or one optimizer's, once they have all been computed."""
+        """Wait for the backward pass, and return the model's gradients or one optimizer's."""
         if self._refused or self.model.moved():
             self.resurvey()
         gradients = self.model.gradients(given, optimizer)
@@ -83,7 +89,10 @@ class Replica:
         return gradients
 
     def pass_gradients(self, op: Op, gradients: Gradients, factor: float) -> str | None:
-        """Make a pass with them in the weights' place. Returns the first that is not finite."""
+        """Make a pass with the gradients in place of the weights.
+
+        Returns the name of the first tensor whose gradient is not finite, if there is one.
+        """
         start = time.perf_counter()
         if gradients.addresses != self._bound_gradients:
             self._bound_gradients = gradients.addresses
@@ -119,21 +128,21 @@ class Replica:
             self._anchor(to_center=False)
 
     def show_center(self) -> None:
-        """Put it in the model for a while. The anchors remain those of the worker's own weights."""
+        """Put the center in the model for a while. The anchors stay those of the own weights."""
         self._pass.run(Op.PULL)
 
     def put_back(self, weights: HostWeights, keep: Container[str]) -> None:
-        """Those from `copy_out`. `keep` names tensors that stay as they are."""
+        """Write weights from `copy_out` into the model, except the tensors that `keep` names."""
         for view, address in zip(self._survey.views, weights.addresses, strict=True):
             if view.tensor.name not in keep:
                 self._pass.copy(view.address, address, view.tensor.nbytes)
 
     def memory(self) -> dict[str, Blob]:
-        """What a checkpoint must hold for the rule. A built-in one needs nothing."""
+        """The rule's own state, for a checkpoint. A built-in rule has none."""
         return {}
 
     def load_memory(self, saved: dict[str, Bytes]) -> None:
-        """After the weights that were saved with it."""
+        """Restore the rule's own state, after the weights of the same checkpoint."""
 
     @contextlib.contextmanager
     def holding_center(self) -> Iterator[Callable[[Saving], None]]:
@@ -167,7 +176,7 @@ class Replica:
     def resurvey(self, adopt_frozen: bool = False) -> None:
         """Follow tensors that have moved. Any other change to the model is refused."""
         self.land()
-        self._refused = True  # until it passes, even if the script catches the error
+        self._refused = True  # until a survey succeeds, even if the script catches the error
         start, survey = time.perf_counter(), self.model.survey()
         if self.layout.frozen:
             self._survey_due = start + (time.perf_counter() - start) / SURVEY_SHARE
@@ -192,7 +201,7 @@ class Replica:
         self._center.close()
 
     def _update(self, op: Op, alpha: float, turn: Turn | None, plane: int) -> int | None:
-        """An exchange's pass. Returns the first row that has diverged."""
+        """Make an exchange's pass. Return the first row of the layout that has diverged, if any."""
         return self._pass.run(op, alpha, self._key(), turn, plane)
 
     def _anchored_roles(self) -> set[Role]:
@@ -231,7 +240,7 @@ class Replica:
         self._pass, self._anchors = walk, walk.allocate_anchors(sizes)
 
     def _relocate(self, device: str) -> None:
-        """The anchors go with the weights."""
+        """Follow the weights to another device, with a new pass and a copy of the anchors."""
         before, anchors = self._pass, self._anchors
         self._make_pass(device)
         for old, new, tensor in zip(anchors, self._anchors, self.layout.tensors, strict=False):
@@ -241,7 +250,7 @@ class Replica:
         before.close()
 
     def _key(self) -> int:
-        """Seeds the coming exchange's stochastic rounding."""
+        """The seed of the coming exchange's stochastic rounding."""
         return int(self._connection.seed + self._slot.syncs * 0x2C9277B5) & 0xFFFFFFFF
 
     def _outcome(self, diverged: int | None) -> Error | None:
@@ -258,7 +267,7 @@ class Replica:
         )
 
     def _anchor(self, to_center: bool) -> None:
-        """The weights were replaced, which must not count as this worker's progress."""
+        """Reset the anchors after the weights were replaced, or that would count as training."""
         if self._anchors:
             self._pass.run(self._connection.rule.anchoring(to_center))
 
@@ -272,7 +281,7 @@ class Replica:
 
 
 def require_device(survey: Survey, device: str) -> None:
-    """Every worker on the same GPU by mistake would train, but slowly."""
+    """Refuse a model on another worker's GPU, where it would train, but slowly."""
     if survey.device not in ("cpu", device):
         raise Error(
             f"the model is on {survey.device} and this worker's device is {device}; "

@@ -41,7 +41,7 @@ class Exchange:
     )
 
     name: str
-    """The tensor's, of which x is a stretch."""
+    """The name of the tensor that x is a stretch of."""
 
     def __init__(
         self, alpha: float, tau: int, eta: float | None, workers: int, examples: int
@@ -66,6 +66,8 @@ UserRule = Callable[[Any, Any, Exchange], None]
 
 
 class Stretch(NamedTuple):
+    """A part of one tensor, small enough for one call of the rule."""
+
     row: int
     name: str
     x: Any
@@ -96,12 +98,15 @@ def require_served(rule: UserRule, connection: Connection) -> None:
 
 
 class UserRuleReplica(Replica):
-    """The function gets a copy of c, so that whatever it does, the center stays usable."""
+    """A replica that exchanges by the script's function.
+
+    The function gets a copy of c, so that the center stays usable whatever it does.
+    """
 
     def __init__(self, rule: UserRule, *arguments: Any) -> None:
         self._rule, self.rule_name = rule, name_of(rule)
-        self._unchanged, self._idle_exchanges = {"x", "c"}, 0  # by the rule, so far
-        self._not_finite: int | None = None  # the first such row of the exchange under way
+        self._unchanged, self._idle_exchanges = {"x", "c"}, 0  # what the rule has not changed yet
+        self._not_finite: int | None = None  # the first row that diverged in this exchange
         super().__init__(*arguments)
 
     def memory(self) -> dict[str, Blob]:
@@ -142,7 +147,7 @@ class UserRuleReplica(Replica):
         self._update_stretches(exchange, self._stripes[begin, address])
 
     def _compile(self, exchange: Exchange) -> None:
-        """CuPy takes seconds for a new kernel, so the rule first runs on copies, under no lock."""
+        """Run the rule on copies first, under no lock, since CuPy takes seconds to compile it."""
         unchanged, self._is_compiled = set(self._unchanged), True
         for s in self._cut(0, self.layout.size, None):
             copies = s._replace(x=s.x.copy(), memory=s.memory.copy(), center=s.x + 1)
@@ -202,11 +207,14 @@ class UserRuleReplica(Replica):
         if self._addresses != (addresses := self._survey.addresses):
             wide = self._widened.bind(addresses) if self._widened else addresses
             self._addresses, self._rows = addresses, self.layout.rows(wide, self._anchors).tolist()
-            # By where each begins in the center, and its address, which a round's commit changes.
+            # The key is a stripe's offset and its address, which a round's commit changes.
             self._stripes: dict[tuple[int, int], list[Stretch]] = {}
 
     def _cut(self, begin: int, end: int, address: int | None) -> Iterator[Stretch]:
-        """Those of the center's bytes [begin, end), at `address`. With none, x stands for them."""
+        """Cut the center's bytes [begin, end), which lie at `address`, into stretches.
+
+        With no `address`, the weights stand in for the center.
+        """
         for row, (weights, first, last, *_, anchor) in enumerate(self._rows):
             tensor, stop = self.layout.tensors[row], min(last, end)
             for at in range(max(first, begin), stop if tensor.trained else 0, self._stretch_bytes):
@@ -222,11 +230,11 @@ class UserRuleReplica(Replica):
         return Layout(tuple(t.widened() for t in self.layout.tensors if t.trained))
 
     def _memory_places(self, host: HostWeights) -> Iterable[tuple[int, int, int]]:
-        """For each tensor: its address in `host`, that on the weights' device, and its size."""
+        """For each tensor's memory: its addresses in `host` and on the device, and its size."""
         anchors = itertools.compress(self._anchors, (t.trained for t in self.layout.tensors))
         return zip(host.addresses, anchors, (t.nbytes for t in host.layout.tensors), strict=True)
 
 
 def _finite(a: Any, b: Any) -> bool:
-    """The product is the quickest way to tell, unless it overflows."""
+    """Whether both arrays are finite. Their dot product tells fastest, unless it overflows."""
     return math.isfinite(np.vdot(a, b)) or bool(np.isfinite(a).all() and np.isfinite(b).all())

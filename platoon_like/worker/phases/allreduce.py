@@ -40,13 +40,15 @@ class Allreduce:
         block, rank = self._connection.block, self._connection.rank
         ranks = block.group[: block.group_size]
         self._slots: list[Slot] = [block.slots[other] for other in ranks]
-        self._passes = 0  # that the group has finished, once all have taken the latest mean
-        # A sum's rounding depends on its order.
+        self._passes = 0  # the group's finished passes, once all have taken the latest mean
+        # A sum's rounding depends on its order, so a deterministic run adds by rank.
         self._ahead = sorted(ranks).index(rank) if self._connection.config.run.deterministic else 0
 
     def average(self, gradients: Gradients | None, note: LockstepNote) -> list[LockstepNote] | None:
-        """Returns the group's notes or, if the passes are cancelled, None. The gradients are then
-        as they were.
+        """Replace the gradients by the group's mean, and return every worker's note.
+
+        If the controller cancels the passes, this returns None and leaves the gradients as they
+        were.
         """
         replica, size = self._replica, len(self._slots)
         if not self._await(self._passes + self._ahead):

@@ -16,12 +16,12 @@ class Asynchronous(Exchanger):
         super().__init__(parts)
         self._op = self._connection.rule.op
         self._counter = self._block.address_of("asynchronous_examples")
-        self._alarm = 0  # the count at which a step has more to do than count
+        self._alarm = 0  # the count of examples at which a step must call _attend
         self._epochs.stopped = None
         self._settings.decide_alone()
 
     def step(self, examples: int, metrics: Mapping[str, Any]) -> None:
-        """The hot path: a few words of shared memory, and no message."""
+        """Count a step, and exchange if that is due. This hot path sends no message."""
         slot = self._slot
         slot.steps += 1
         slot.unsynced_examples += examples
@@ -45,7 +45,7 @@ class Asynchronous(Exchanger):
         self._pull_if_stale(syncs)
 
     def _attend(self, examples: int, count: int) -> None:
-        """The slow path of a step: the block has changed, or something has fallen due."""
+        """Do the rare work of a step, when the control block has changed or something is due."""
         self._changes_seen = self._block.changes  # first, so that no later change is missed
         self._connection.check()
         self._replica.land()

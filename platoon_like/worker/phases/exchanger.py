@@ -19,7 +19,7 @@ from platoon_like.worker.validation import Validator
 
 
 class Parts(NamedTuple):
-    """They last from one phase to the next."""
+    """The parts of a worker that last from one phase to the next."""
 
     connection: Connection
     epochs: Epochs
@@ -29,11 +29,11 @@ class Parts(NamedTuple):
     validator: Validator
     reporter: Reporter
     batch: Callable[[], int | None]  # the examples of the step under way, if the run has dealt them
-    proceed: Callable[[messages.Proceed], "Exchanger"]  # in the phase that the controller names
+    proceed: Callable[[messages.Proceed], "Exchanger"]  # enters the phase that it names
 
 
 class Exchanger(abc.ABC):
-    """It counts steps, draws batches, and chooses when to exchange, to save and to validate."""
+    """A worker's behaviour in one phase: how it draws batches, exchanges, saves and validates."""
 
     def __init__(self, parts: Parts) -> None:
         self._connection, self._epochs, self._settings, self._replica = parts[:4]
@@ -48,7 +48,7 @@ class Exchanger(abc.ABC):
     def step(self, examples: int, metrics: Mapping[str, Any]) -> None: ...
 
     def proceed(self, proceed: messages.Proceed) -> None:
-        """The controller lets this worker train."""
+        """Go on training, after taking over or saving state if the controller asks for that."""
         if proceed.take_over:
             self._checkpointer.take_over(proceed.take_over)
         if proceed.save:
@@ -58,10 +58,10 @@ class Exchanger(abc.ABC):
         """Only lockstep averages gradients, so the other phases do nothing here."""
 
     def close(self) -> None:  # noqa: B027
-        """The phase is over for this worker."""
+        """Undo what the phase has set up, when it ends for this worker."""
 
     def draw(self, epoch: int, shares: Shares) -> Span | None:
-        """The next batch of that epoch."""
+        """Take the next batch of that epoch, or None if there is none for this worker."""
         return self._epochs.cursor.take(epoch, shares.epoch_size, shares.batch_size)
 
     def has_more(self, epoch: int, shares: Shares) -> bool:
@@ -80,19 +80,19 @@ class Exchanger(abc.ABC):
         self._syncs_seen = self._block.all_syncs
 
     def flush(self) -> None:
-        """Leave no step out of the center."""
+        """Exchange, if any of this worker's steps have not reached the center yet."""
         if self._unsynced:
             self.sync()
         self._replica.land()
 
     def wind_up(self) -> None:
-        """Hand in the last steps, and the state for the run's final checkpoint."""
+        """Send the last steps to the center, and save the state for the run's final checkpoint."""
         self.flush()
         self._reporter.report()
         self._checkpointer.save_if_stale()
 
     def await_batches(self, before: int) -> bool:
-        """Wait until another worker's batches have come back, or none can. True for the first."""
+        """Wait for batches that another worker may leave untrained. Return whether any came."""
         self.flush()
         request = messages.AwaitBatches(self._connection.rank, before)
         while not (proceed := self._connection.ask(request, messages.Proceed | None)):

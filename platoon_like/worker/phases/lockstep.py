@@ -19,7 +19,7 @@ from platoon_like.worker.phases.exchanger import Exchanger, Parts
 from platoon_like.worker.phases.meter import Meter
 from platoon_like.worker.phases.rounds import Rounds
 
-ROUND_SECONDS = 1  # the center lags no longer than this,
+ROUND_SECONDS = 1  # the center lags behind the weights for no longer than this,
 ROUND_SHARE = 0.01  # unless rounds would then take more than this share of the time
 POLL_SECONDS = 0.001
 MOST_SKIPS = 100  # in a row; a GradScaler finds its scale in far fewer
@@ -30,16 +30,16 @@ class Lockstep(Rounds):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._next: Exchanger = self  # until a round ends the warm-up, in the middle of some call
+        self._next: Exchanger = self  # the next phase, once a round has ended the warm-up
         self._allreduce = Allreduce(self._connection, self._replica)
         self._optimizers = self._replica.model.optimizers
         self._meter = Meter(self._connection, self._epochs.steps, self._replica.model)
         self._last_batch: int | None = None
         self._stepping = False  # some gradients have been averaged since the last step()
-        self._latest: list[LockstepNote] | None = None  # of the latest averaging in this step
-        self._own: LockstepNote | None = None  # among those
+        self._latest: list[LockstepNote] | None = None  # the notes of this step's last averaging
+        self._own: LockstepNote | None = None  # this worker's note among those
         self._skips, self._round_seconds = 0, 0.0
-        self.pull()  # in place of any weights that it had of its own
+        self.pull()  # all workers must start from the same weights
         if self._optimizers:
             self._optimizers.before_each_step(self._before_optimizer)
 
@@ -48,7 +48,7 @@ class Lockstep(Rounds):
         self._allreduce.regroup()
         if self._optimizers:
             self._optimizers.own_steps = 0
-        self._examples = self._block.examples  # the run's, as all of the group count them
+        self._examples = self._block.examples  # the whole group keeps this count alike
         self._elsewhere = self._examples - self._block.lockstep_examples
         self._counted, self._round_due = 0, False
         self._lags_at = time.monotonic() + max(ROUND_SECONDS, self._round_seconds / ROUND_SHARE)
@@ -67,7 +67,7 @@ class Lockstep(Rounds):
         return super().has_more(epoch, shares)
 
     def await_batches(self, before: int) -> bool:
-        """If all have gradients left over, they must first take that step together."""
+        """Wait for other workers' batches, but not in a step, which all must finish together."""
         return self._batch() is None and super().await_batches(before)
 
     def average_gradients(self, given: object, examples: int | None) -> None:
@@ -95,11 +95,14 @@ class Lockstep(Rounds):
             self._exchange()
 
     def pull(self) -> None:
-        self.flush()  # the center lags
+        self.flush()  # the center lags behind the weights
         super().pull()
 
     def _before_optimizer(self, index: int, overflowed: bool) -> bool:
-        """Returns whether that optimizer may step. If one worker's may not, then none may."""
+        """Average that optimizer's gradients, and return whether it may step.
+
+        If it may not step in one worker, then it may not in any.
+        """
         model, optimizers = self._replica.model, self._optimizers
         assert optimizers
         if index not in optimizers.averaged:
@@ -123,7 +126,7 @@ class Lockstep(Rounds):
         return _usable(notes)
 
     def _skip(self, examples: int) -> None:
-        """The optimizer has not stepped, as when a GradScaler finds an overflow."""
+        """Tell the group that this worker's optimizer has not stepped, as after an overflow."""
         if not self._optimizers:
             raise UsageError(
                 f"{self._connection.config.sync.rule} averages gradients, and step() has found "
@@ -146,7 +149,7 @@ class Lockstep(Rounds):
             if notes := self._allreduce.average(gradients, note):
                 break
             with gradients.set_aside() if gradients else contextlib.nullcontext():
-                self._exchange()  # in which the script may validate
+                self._exchange()  # the script may validate in this round
             if self._next is not self:
                 if gradients and gradients.unused:
                     gradients.forget(gradients.unused)
@@ -167,7 +170,11 @@ class Lockstep(Rounds):
             )
 
     def _note(self, gradients: Gradients | None, examples: int | None, weight: int) -> LockstepNote:
-        """step() may yet give another number of examples, which the next note makes up for."""
+        """Build what this worker tells the group with its gradients.
+
+        Its count of examples is a guess, since step() may yet give another. The next note corrects
+        it.
+        """
         expected = (self._last_batch or 0) if examples is None else examples
         return LockstepNote(
             weight=weight,
@@ -182,8 +189,10 @@ class Lockstep(Rounds):
         )
 
     def _wants_a_round(self) -> bool:
-        """The timing of rounds shows in the weights' last bits, so a run that must repeat has one
-        at every step.
+        """Whether this worker asks for a round, which brings the center up to date.
+
+        The timing of rounds shows in the weights' last bits, so a deterministic run has one at
+        every step.
         """
         config = self._connection.config
         if self._last_batch is None or config.run.deterministic:
@@ -205,7 +214,7 @@ class Lockstep(Rounds):
         self._next = self._proceed(proceed)
 
     def _others_are_drawing(self) -> bool:
-        """While gradients accumulate, they may have yet to take their batches for this step."""
+        """Whether other workers, which accumulate gradients, may yet draw for this step."""
         block, in_step = self._block, self._slot.taken > self._slot.trained
         whole = block.group_size == block.workers and not block.locks.cancelled
         return in_step and whole and not any(s.awaits_peers for s in block.slots[: block.workers])

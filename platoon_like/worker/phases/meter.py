@@ -15,7 +15,7 @@ FEWEST_TIMED, TIMING_MEMORY = 15, 200  # steps
 
 
 class Meter:
-    """Unless the warm-up is "auto", it measures nothing."""
+    """Measures the gradients' agreement and the cost of averaging, if the warm-up is "auto"."""
 
     def __init__(self, connection: Connection, steps: Steps, model: Model) -> None:
         self._steps, self._config = steps, connection.config
@@ -26,11 +26,11 @@ class Meter:
             self._obstacle = optimizers.obstacle(connection.machines.size)
         self._measures = self._reports and not self._obstacle
         self._step = steps.current
-        self._tensors: list[tuple[float, int]] = []  # agreements and weights, of all optimizers
-        self._timed, self._spent, self._passed = 0, 0.0, 0.0
-        self._began: float | None = None  # the step under way, if it is timed
-        self.averaging_seconds = 0.0  # in that step, with the waiting and the measuring
-        self.pooled: Evidence | None = None  # the whole run's, from the latest notes
+        self._tensors: list[tuple[float, int]] = []  # each one's agreement and used elements
+        self._timed, self._spent, self._elapsed = 0, 0.0, 0.0
+        self._began: float | None = None  # when this step began, if it is timed
+        self.averaging_seconds = 0.0  # in this step, including waiting and measuring
+        self.pooled: Evidence | None = None  # all workers' evidence, from the latest notes
 
     @property
     def may_leave(self) -> bool:
@@ -41,18 +41,22 @@ class Meter:
             return None
         recent = self._optimizers.agreements if self._optimizers else []
         agreement = statistics.fmean(recent) if len(recent) == AGREEMENT_STEPS else None
-        cost = self._spent / self._passed if self._timed >= FEWEST_TIMED and self._passed else None
+        is_timed = self._timed >= FEWEST_TIMED and self._elapsed
+        cost = self._spent / self._elapsed if is_timed else None
         return Evidence(1, self._steps.current, agreement, cost, self._obstacle)
 
     def own_squares(self, gradients: Gradients | None) -> list[float]:
-        """For its note, if the agreement is due."""
+        """The squared norms of this worker's largest gradients, if this step is measured."""
         if not (self._measures and gradients):
             return []
         due = self._step % warmup.rarity(self._step) == 0
         return gradients.squares(TENSORS) if due else []
 
     def after_the_mean(self, gradients: Gradients | None, notes: list[LockstepNote]) -> None:
-        """A tensor weighs as the elements that have a gradient, which in an embedding are few."""
+        """Record how far the workers' gradients agreed, from the mean's norm and their own.
+
+        Each tensor counts by its elements that have a gradient, which in an embedding are few.
+        """
         if not self._reports:
             return
         self.pooled = pooled = pooled_evidence(notes)
@@ -75,10 +79,10 @@ class Meter:
         now = time.monotonic()
         if self._began is not None:
             self._timed, kept = self._timed + 1, 1 - 1 / TIMING_MEMORY
-            self._passed = kept * self._passed + now - self._began
+            self._elapsed = kept * self._elapsed + now - self._began
             self._spent = kept * self._spent + self.averaging_seconds
         self._began, self.averaging_seconds = now, 0.0
 
     def skip_a_step(self) -> None:
-        """One with a round in it, which may hold a validation or a checkpoint."""
+        """Leave this step untimed, since its round may hold a validation or a checkpoint."""
         self._began = None

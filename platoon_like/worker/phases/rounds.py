@@ -15,7 +15,7 @@ Task = ValidationTask | HandOver
 
 
 class Rounds(Exchanger):
-    """Its examples count, and new settings hold, only from the end of a round."""
+    """Exchanges together with all others. Examples and new settings count from a round's end."""
 
     def proceed(self, proceed: Proceed) -> None:
         if proceed.pull:
@@ -51,7 +51,10 @@ class Rounds(Exchanger):
         self._proceed(self._round(self._connection.config.sync.kind, self._slot.unsynced_examples))
 
     def _round(self, rule: Rule, uncounted: int, evidence: Evidence | None = None) -> Proceed:
-        """`uncounted` is the examples that this worker adds to the run's."""
+        """Take part in one round, and in any validation or handover that follows it.
+
+        `uncounted` is the number of examples that this worker adds to the run's count.
+        """
         rank, answer = self._connection.rank, None
         while answer is None:
             arrive = messages.Arrive(rank, self._epochs.progress, evidence)

@@ -1,1 +1,1 @@
-"""All that imports PyTorch. It is loaded only when the script has imported that."""
+"""The worker's code that imports PyTorch. It is loaded only if the script has imported that."""

@@ -27,7 +27,7 @@ from platoon_like.worker.adapters.model import Survey
 from platoon_like.worker.adapters.torch import streams
 
 _PLAIN: tuple[type, ...] = (Parameter, torch.Tensor)
-# What reads no values. Optimizers ask for some of it before the forward pass.
+# These read no values. Optimizers ask for some of them before the forward pass.
 _FIELDS = ("grad", "requires_grad", "shape", "dtype", "device", "ndim", "is_cuda")
 _HARMLESS = {
     *(getattr(torch.Tensor, field).__get__ for field in _FIELDS),
@@ -42,11 +42,14 @@ class _Post(NamedTuple):
     need: int
     owner: object
     name: str
-    guard: Callable[[Any], object]  # from the attribute's plain value
+    guard: Callable[[Any], object]  # makes the guard from the attribute's plain value
 
 
 class Guards:
-    """`wait_for` is as in Background."""
+    """Makes each use of a weight wait for the exchange in flight.
+
+    `wait_for(n)` waits until the center's first n bytes are done, and returns how many are.
+    """
 
     def __init__(self, model: Module, wait_for: Callable[[int], int]) -> None:
         self._model, self._wait_for = model, wait_for
@@ -55,7 +58,7 @@ class Guards:
         self._scripted = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
         self._needs: dict[int, int] = {}  # by a tensor's id
         self._posts: list[_Post] = []  # the largest need first
-        self._posted: list[tuple[_Post, object]] = []  # with the plain values
+        self._posted: list[tuple[_Post, object]] = []  # each with its attribute's plain value
         self._unguarded = 0
         self._lifting = threading.Lock()
         alive = weakref.ref(self)  # these hooks last as long as the process
@@ -69,7 +72,7 @@ class Guards:
         os.register_at_fork(before=wait_for_all)  # a child has no thread to wait for
 
     def obstacle(self) -> str | None:
-        """Why the weights may be read behind Python's back, if they may."""
+        """Why guards cannot work, if the weights may be read without Python seeing it."""
         # A compiled function may use any model, so all that counts is whether there is one.
         if convert_frame.FRAME_COUNTER:
             return "the script uses torch.compile"
@@ -78,7 +81,7 @@ class Guards:
         return "the model uses TorchScript" if self._scripted else None
 
     def post(self, survey: Survey) -> int:
-        """Guard every weight. Returns the bytes to wait for at once, for those that cannot be."""
+        """Guard every weight. Return the bytes to wait for now, for those that have no guard."""
         if survey is not self._survey:
             self._plan(survey)
         self._posted = [(post, getattr(post.owner, post.name)) for post in self._posts]
@@ -102,7 +105,10 @@ class Guards:
             self.lift(self._wait_for(size))
 
     def _plan(self, survey: Survey) -> None:
-        """By address, so that tied weights and views wait for the tensor that they lie in."""
+        """Work out which bytes of the center each tensor must wait for.
+
+        That goes by address, so that tied weights and views wait for the tensor that they lie in.
+        """
         ends = survey.layout.rows(survey.addresses)[:, 2].tolist()
         spans = sorted(
             (view.address, view.end, end)
@@ -190,13 +196,16 @@ def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
 
 
 def _need(tensor: torch.Tensor, spans: list[tuple[int, int, int]]) -> int:
-    """`spans` has each weight's addresses, and its end in the center. 0 for a tensor in none."""
+    """How many of the center's bytes must be done before `tensor` is used; 0 if it is no weight.
+
+    `spans` has each weight's first and last address, and its end in the center.
+    """
     if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
         return 0
     first = tensor.data_ptr()
     reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     last = first + reach * tensor.element_size()
-    # Several, for a flat tensor that the weights are views of.
+    # A flat tensor that the weights are views of covers several spans.
     low = bisect.bisect_right(spans, first, key=lambda span: span[1])
     high = bisect.bisect_right(spans, last, key=lambda span: span[0])
     return max((end for _, _, end in spans[low:high]), default=0)

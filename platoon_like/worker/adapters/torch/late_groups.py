@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from platoon_like.errors import UsageError
 from platoon_like.worker.adapters.torch.optimizer import innermost
 
-STEPS = 2  # that the script may take without them, since it may add them after a step
+STEPS = 2  # allowed before the groups are added, since a script may add them after a step
 
 State = dict[str, Any]
 
@@ -23,7 +23,10 @@ def load(optimizer: Optimizer, saved: State) -> None:
 
 
 class LateGroups:
-    """Each gets its state as it is added. Until then, that stays in the optimizer's state_dict."""
+    """Gives each missing parameter group its saved state when the script adds the group.
+
+    Until then, that state stays in the optimizer's state_dict.
+    """
 
     def __init__(self, optimizer: Optimizer, saved: State) -> None:
         self._optimizer, self._saved, self._steps = optimizer, saved, 0

@@ -1,6 +1,4 @@
-"""PyTorch's device, threads, generators and tensors. It is imported only after the script's own
-import of that.
-"""
+"""PyTorch's device, threads, generators and tensors."""
 
 import contextlib
 import itertools
@@ -44,7 +42,10 @@ def generator_digest() -> int:
 
 
 def warn_of_steps(text: str) -> Callable[[], None]:
-    """Once optimizers have taken more than a trial would. Returns a function that ends that."""
+    """Warn with `text` once any optimizers have taken TRIAL_STEPS steps.
+
+    Returns a function that stops the counting.
+    """
     steps = itertools.count(1)
 
     def count(*_: object) -> None:
@@ -70,7 +71,7 @@ def is_dense(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def sparse_parts(value: object) -> tuple[torch.Tensor, torch.Tensor, list[int]] | None:
-    """A sparse tensor's indices, values and shape. Coalescing it would change later roundings."""
+    """A sparse tensor's indices, values and shape, uncoalesced to keep later roundings the same."""
     if isinstance(value, torch.Tensor) and value.is_sparse:
         return value._indices(), value._values(), list(value.shape)
     return None
@@ -109,7 +110,7 @@ def checksum(tensor: torch.Tensor) -> int:
 
 @contextlib.contextmanager
 def without_gradients(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-    """They have no gradients for a while, and then the very tensors that they had."""
+    """Take the parameters' gradients away, and put the same tensors back afterwards."""
     kept = [(parameter, parameter.grad) for parameter in parameters]
     for parameter, _ in kept:
         parameter.grad = None

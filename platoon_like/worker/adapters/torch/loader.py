@@ -22,7 +22,7 @@ from platoon_like.worker.signals import heed_only_the_parent
 class Loader(Batches):
     """The run's batches through a DataLoader. Only the worker's own process draws the indices."""
 
-    sampler: Any  # the script's own, as on a DataLoader
+    sampler: Any  # the script's own sampler, as on a DataLoader
     batch_sampler: Any
 
     def __init__(
@@ -35,7 +35,7 @@ class Loader(Batches):
         # drawn from at each epoch, and so at a resume in mid-epoch.
         given, self._generator = options.get("generator"), torch.Generator()
         self._seeds = [] if given is None else [given.initial_seed()]
-        self._loads: list[int] = []  # the epochs of the latest ones
+        self._loads: list[int] = []  # the current epoch, once for each time it was loaded
         options["generator"] = self._generator
         self._loader = DataLoader(dataset, batch_sampler=self._indices, **options)
 
@@ -56,7 +56,7 @@ def make_loader(
     batch_size: int | None,
     options: dict[str, Any],
 ) -> Loader | Stream:
-    options.pop("in_order", None)  # they stay so, or none could be known to be trained on
+    options.pop("in_order", None)  # batches stay in order, or we could not tell which were trained
     options["worker_init_fn"] = functools.partial(_prepare, options.get("worker_init_fn"))
     shuffle, own, batched = (options.pop(k, None) for k in ("shuffle", "sampler", "batch_sampler"))
     given = {"shuffle=True": shuffle or None, "sampler": own, "batch_sampler": batched}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-SIDE, GROUPS, TENSORS = 32, 3, 2  # each axis, its groups, and each group's tensors
+SIDE, GROUPS, TENSORS = 32, 3, 2  # at most: an axis's length, groups, and tensors a group
 RATE = 1e-4  # so that its steps are small beside the weights
 
 _INERT = (
@@ -29,7 +29,7 @@ def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def miniature(optimizer: Optimizer) -> Optimizer:
-    """A copy with every tensor cut down alike, and with none of the script's hooks."""
+    """Copy the optimizer with every tensor cut down alike, and with none of the script's hooks."""
     copies: dict[int, Any] = {}
     originals: list[Optimizer] = []
     _prepare(optimizer, copies, originals)
@@ -47,7 +47,10 @@ def miniature(optimizer: Optimizer) -> Optimizer:
 
 
 def _prepare(value: Any, copies: dict[int, Any], originals: list[Optimizer]) -> None:
-    """Fill `deepcopy`'s memo. An unknown object may be huge, or reach the real model."""
+    """Fill `deepcopy`'s memo with small tensors.
+
+    An object of an unknown type raises, since it may be huge or lead to the real model.
+    """
     if id(value) in copies or isinstance(value, _INERT):
         return
     if isinstance(value, torch.Tensor):
@@ -67,6 +70,9 @@ def _prepare(value: Any, copies: dict[int, Any], originals: list[Optimizer]) -> 
 
 
 def _attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """Without the `step` that a scheduler puts there, which would step the real optimizer."""
+    """The optimizer's attributes, without its hooks.
+
+    The `step` that a scheduler puts there is left out too, since it would step the real optimizer.
+    """
     attributes = {name: value for name, value in vars(optimizer).items() if name != "step"}
     return {name: {} if name.endswith("_hooks") else value for name, value in attributes.items()}

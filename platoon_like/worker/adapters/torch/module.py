@@ -23,7 +23,7 @@ class ModuleModel:
     ) -> None:
         self.user_model = module
         self.optimizers = Optimizers(optimizers, state) if optimizers else None
-        self._has_moved = False  # and so may do at every step, as a buffer that is replaced
+        self._has_moved = False  # once something has moved, check the whole model each time
         self._groups_checked = [0] * len(optimizers)
         tensors = self.tensors()
         named = local_names(map(_plain, local), tensors)
@@ -142,7 +142,10 @@ class ModuleModel:
                     module.train(training)
 
     def _require_optimized_in_model(self) -> None:
-        """Each group is checked once: a parameter that is replaced later may stay in it."""
+        """Refuse an optimizer that trains a tensor outside the model.
+
+        Each group is checked only once, since a parameter that is replaced later may stay in it.
+        """
         known, each = set(self.user_model.parameters()), self._groups()
         new = (groups[seen:] for groups, seen in zip(each, self._groups_checked, strict=True))
         for group in itertools.chain.from_iterable(new):
@@ -156,7 +159,7 @@ class ModuleModel:
         self._groups_checked = list(map(len, each))
 
     def _groups(self) -> list[list[dict[str, Any]]]:
-        """Each optimizer's."""
+        """The parameter groups of each optimizer."""
         return self.optimizers.groups() if self.optimizers else []
 
 
@@ -175,7 +178,7 @@ class _ExtraState:
 
 
 def _plain(name: str) -> str:
-    """Without what torch.compile adds."""
+    """A tensor's name without the prefix that torch.compile adds."""
     return name.replace("_orig_mod.", "")
 
 
@@ -218,6 +221,9 @@ def _view(name: str, tensor: torch.Tensor, local: bool) -> View:
 
 
 def _partly_replaced(before: torch.Tensor, after: torch.Tensor) -> bool:
-    """A step changes all of a running statistic, and a mask only to 0 or 1."""
+    """Whether a buffer has changed as a queue would: in part, and not just to 0 or 1.
+
+    A step changes all of a running statistic, and changes a mask only to 0 or 1.
+    """
     new = after[(after != before) & after.isfinite()]
     return 2 * len(new) <= len(after) and bool(((new != 0) & (new != 1)).any())

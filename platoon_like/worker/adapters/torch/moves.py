@@ -1,4 +1,4 @@
-"""Noticing that a module's tensors or layers were replaced, or a frozen tensor has come alive."""
+"""Noticing that a module's tensors or layers were replaced, or that a frozen tensor changed."""
 
 import itertools
 import operator
@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-PART = 128  # tensors and layers, which take some 25 µs to look at
+PART = 128  # the tensors and layers in one part, which takes some 25 µs to check
 
 
 class Moves:
-    """A large model is looked at in parts. Each has tensors from all over it, so that a move of
-    the whole model shows in any of them.
+    """Checks a model for such changes, and a large model in parts.
+
+    Each part has tensors from all over the model, so a move of the whole model shows in any part.
     """
 
     def __init__(self, model: torch.nn.Module, frozen: Sequence[torch.Tensor]) -> None:
@@ -24,7 +25,7 @@ class Moves:
         self._in_turn = itertools.cycle(self._parts)
 
     def found(self, parts: int | None) -> bool:
-        """In the next `parts` of them, or in all."""
+        """Whether anything has changed in the next `parts` parts or, with None, in any."""
         if parts is None or parts >= len(self._parts):
             return any(map(_Part.has_changed, self._parts))
         return any(map(_Part.has_changed, itertools.islice(self._in_turn, parts)))

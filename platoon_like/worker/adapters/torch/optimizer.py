@@ -22,6 +22,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class HookedOptimizer:
+    """One optimizer, with the hooks that scale its rate and average its gradients."""
+
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise Error(f"the optimizer is a {type(optimizer).__name__}, not a torch optimizer")
@@ -32,17 +34,20 @@ class HookedOptimizer:
         self.measured: scaling.Scaling | None = None
         self.shared_rates: list[float] | None = None
         self.own_steps = 0
-        self._earlier_steps: int | None = None  # in the optimizer's state, before those
-        self._factor = 1.0
-        self._gain: Callable[[float], float] | None = None
+        self._earlier_steps: int | None = None  # the optimizer's steps before `own_steps`
+        self._eta_scale = 1.0
+        self._rate_factor: Callable[[float], float] | None = None
         self._average: Callable[[bool], bool] | None = None
-        self._undo = contextlib.ExitStack()  # the changes for the step under way
+        self._undo = contextlib.ExitStack()  # undoes the changes for the step under way
         self._hooked = self._called = False
         self._at_start: list[int] | None = None
 
     @property
     def normalised(self) -> bool:
-        """If it cannot be tried, its settings must tell."""
+        """Whether the optimizer's steps, like Adam's, are independent of the gradient's size.
+
+        If that could not be measured, it is guessed from the optimizer's settings.
+        """
         if self.measured:
             return self.measured.normalised
         return scaling.moment_decay(self.user_optimizer.defaults) is not None
@@ -50,14 +55,14 @@ class HookedOptimizer:
     def rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for group in self.user_optimizer.param_groups]
 
-    def scale(self, factor: float) -> None:
-        """Multiply each group's rate by this."""
-        self._factor = factor
+    def scale(self, scale: float) -> None:
+        """Multiply each group's rate by `scale` during every step, to apply η."""
+        self._eta_scale = scale
         self._hook()
 
-    def set_rate_factor(self, gain: Callable[[float], float] | None) -> None:
-        self._gain = gain
-        if gain:
+    def set_rate_factor(self, rate_factor: Callable[[float], float] | None) -> None:
+        self._rate_factor = rate_factor
+        if rate_factor:
             self._hook()
 
     def before_each_step(self, average: Callable[[bool], bool] | None) -> None:
@@ -105,7 +110,10 @@ class HookedOptimizer:
         return args[:1], kwargs | {"closure": untraced(own)}
 
     def _evaluated(self, closure: Closure) -> Closure:
-        """It makes the gradients, which must be averaged before the optimizer has them."""
+        """Run the closure now, so that its gradients are averaged before the optimizer uses them.
+
+        Returns a closure that gives the same loss again.
+        """
         with torch.enable_grad():
             losses = [closure()]
         self._prepare()
@@ -121,7 +129,7 @@ class HookedOptimizer:
         return evaluated
 
     def _deferred(self, closure: Closure) -> Closure:
-        """It is the script's code, and so sees the script's rates."""
+        """Wrap the closure so that it sees the script's own rates, and not the scaled ones."""
         self._prepare()
 
         def deferred() -> Any:
@@ -134,38 +142,43 @@ class HookedOptimizer:
 
     def _prepare(self) -> None:
         groups = self.user_optimizer.param_groups
-        if self._average and not self._average(self._unscale()):  # then leave it nothing to do
+        if self._average and not self._average(self._unscale()):
+            # With no gradients, the optimizer's step does nothing.
             self._undo.enter_context(without_gradients(t for g in groups for t in g["params"]))
         shared, self.shared_rates = self.shared_rates, None
         for group, rate, own in zip(groups, shared, self.rates(), strict=False) if shared else ():
             if rate != own:
                 self._replace(group, "lr", rate)
-        if self._gain:
+        if self._rate_factor:
             self._count_own_step()
         self._scale_rates()
 
     def _scale_rates(self) -> None:
         for group in self.user_optimizer.param_groups:
-            gain = self._gain(self._own_share(group)) if self._gain else 1.0
-            capped = gain != 1 and self.measured and self.measured.caps_rate
-            factor = self._factor * (1.0 if capped else gain)
-            if factor != 1 and group.get("lr") is not None:
-                self._replace(group, "lr", group["lr"] * factor)
+            rate_factor = self._rate_factor(self._own_share(group)) if self._rate_factor else 1.0
+            capped = rate_factor != 1 and self.measured and self.measured.caps_rate
+            scale = self._eta_scale * (1.0 if capped else rate_factor)
+            if scale != 1 and group.get("lr") is not None:
+                self._replace(group, "lr", group["lr"] * scale)
             if capped:
-                self._lengthen_step(group, gain)
-            if gain != 1 and self._decays_apart(group):  # the decay must stay as it was
-                self._replace(group, "weight_decay", group["weight_decay"] / gain)
+                self._lengthen_step(group, rate_factor)
+            if rate_factor != 1 and self._decays_apart(group):  # the decay must stay as it was
+                self._replace(group, "weight_decay", group["weight_decay"] / rate_factor)
 
-    def _lengthen_step(self, group: Group, gain: float) -> None:
-        """Where a higher rate would not. It takes a copy of the weights, until the step ends."""
+    def _lengthen_step(self, group: Group, rate_factor: float) -> None:
+        """Stretch the coming step by the rate factor, for an optimizer that caps its rate.
+
+        That takes a copy of the weights until the step ends.
+        """
         if weights := [tensor.detach() for tensor in group["params"] if tensor.grad is not None]:
             before = [tensor.clone() for tensor in weights]
-            self._undo.callback(torch._foreach_lerp_, weights, before, 1 - gain)
+            self._undo.callback(torch._foreach_lerp_, weights, before, 1 - rate_factor)
 
     def _unscale(self) -> bool:
-        """A GradScaler leaves that to a fused optimizer, and each worker has a scale of its own.
+        """Unscale a fused optimizer's gradients, and return whether the scaler found an overflow.
 
-        Returns whether the scaler has found an overflow.
+        A GradScaler leaves the unscaling to such an optimizer. It must come before the averaging,
+        since each worker has a scale of its own.
         """
         optimizer: Any = self.user_optimizer
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:
@@ -199,7 +212,7 @@ class HookedOptimizer:
 
 
 def innermost(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """A wrapper, such as Accelerate's, shares its groups with the optimizer that runs the hooks."""
+    """The optimizer that runs the hooks, inside any wrappers such as Accelerate's."""
     for value in vars(optimizer).values():
         wrapped = isinstance(value, torch.optim.Optimizer) and value is not optimizer
         if wrapped and value.param_groups is optimizer.param_groups:

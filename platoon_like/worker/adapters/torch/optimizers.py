@@ -19,7 +19,10 @@ MOST_UNNORMALISED = 2  # workers: SGD at DDP's best rate has held with two, and 
 
 
 class Optimizers:
-    """Known by their places in the attached list. Those in the script's `state` only follow η."""
+    """The attached optimizers, each known by its index in the attached list.
+
+    Optimizers in the script's `state` follow η, but their gradients are not averaged.
+    """
 
     def __init__(self, attached: list[Any], state: Iterable[Any]) -> None:
         self._attached = each = [HookedOptimizer(optimizer) for optimizer in attached]
@@ -27,10 +30,10 @@ class Optimizers:
             raise Error("attach() was given the same optimizer twice")
         others = (HookedOptimizer(o) for o in state if isinstance(o, torch.optim.Optimizer))
         self._others = [hooked for hooked in others if id(hooked.user_optimizer) not in held]
-        self.rate = each[0].rate  # the default one
-        self.agreements: list[float] = []  # of their gradients with the other workers', lately
-        self.shared_rates: list[float] | None = None  # for the next step, in place of their own
-        self.averaged: set[int] = set()  # those whose gradients are the mean, and not yet used
+        self.rate = each[0].rate  # the first optimizer's default learning rate
+        self.agreements: list[float] = []  # the latest, between the workers' gradients
+        self.shared_rates: list[float] | None = None  # rates that all workers use in the next step
+        self.averaged: set[int] = set()  # the indices whose gradients are an unused mean
         self._watches: list[torch.utils.hooks.RemovableHandle] = []
         self._began_without_eta = self._has_eta = False
 
@@ -39,7 +42,7 @@ class Optimizers:
 
     @property
     def own_steps(self) -> int:
-        """Taken on this worker's gradients alone, under the gain."""
+        """The steps taken on this worker's gradients alone, under the rate factor."""
         return self._attached[0].own_steps
 
     @own_steps.setter
@@ -52,7 +55,7 @@ class Optimizers:
         return OptimizerKind(name, any(hooked.normalised for hooked in self._attached))
 
     def obstacle(self, workers: int) -> str | None:
-        """Why no gain is known to make up for a worker's own gradients, if none is."""
+        """Why no rate factor is known to make up for a worker's own gradients, if none is."""
         for hooked in self._attached:
             if not hooked.measured:
                 return f"it is not known how {hooked.name}'s steps follow its rate and gradients"
@@ -92,12 +95,16 @@ class Optimizers:
         for hooked in self._others:
             hooked.scale(1.0 if script_follows else eta / self.rate)
 
-    def set_rate_factor(self, gain: Callable[[float], float] | None) -> None:
+    def set_rate_factor(self, rate_factor: Callable[[float], float] | None) -> None:
         for hooked in self._attached:
-            hooked.set_rate_factor(gain)
+            hooked.set_rate_factor(rate_factor)
 
     def before_each_step(self, average: Callable[[int, bool], bool] | None) -> None:
-        """`average` takes the optimizer and whether it has overflowed. It says if that may step."""
+        """Call `average` before each optimizer's step or, with None, stop doing so.
+
+        It gets the optimizer's index and whether its gradients have overflowed, and returns whether
+        that optimizer may step.
+        """
         while self._watches:
             self._watches.pop().remove()
         for index, hooked in enumerate(self._attached):
@@ -116,7 +123,7 @@ class Optimizers:
                 )
 
     def measure(self) -> None:
-        """Before any change of ours."""
+        """Find out how each optimizer's steps scale. Call it before any hook is added."""
         for hooked in self._attached:
             hooked.measured = scaling.measure(hooked.user_optimizer)
 
@@ -138,7 +145,10 @@ class Optimizers:
         return may_step
 
     def _watch_gradients(self, index: int) -> None:
-        """As in a GAN, a backward pass may come between two optimizers' steps."""
+        """Note that a backward pass has changed that optimizer's gradients since their averaging.
+
+        In a GAN, for example, a backward pass comes between two optimizers' steps.
+        """
         self._watches += [
             tensor.register_post_accumulate_grad_hook(lambda _: self.averaged.discard(index))
             for group in self.groups()[index]

@@ -14,11 +14,14 @@ from platoon_like.worker.adapters.torch import library
 from platoon_like.worker.adapters.torch.miniature import miniature, weights_of
 
 STEPS = 30  # before the shift and after it; Lookahead may make its copy only after several
-KEPT = 0.9
+KEPT = 0.9  # the share of the shift that must survive
 
 
 def undoes_exchanges(optimizer: Optimizer) -> bool:
-    """False also if it cannot be tried, as when it needs a closure or sparse gradients."""
+    """Whether the optimizer overwrites an exchange's change to the weights.
+
+    Also False if it cannot be tried, as when it needs a closure or sparse gradients.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             return all(_share_kept(optimizer, direction) < KEPT for direction in (1, -1))

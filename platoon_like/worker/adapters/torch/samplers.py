@@ -13,18 +13,21 @@ from platoon_like.worker import serialize
 from platoon_like.worker.adapters import frameworks
 from platoon_like.worker.connection import Connection
 
-LONGEST = 10**8  # an epoch is held in memory
-COMPARED = 1000  # positions, between the workers
+LONGEST = 10**8  # an epoch's order is held in memory
+COMPARED = 1000  # how many of the first positions are compared between the workers
 
 
 class SamplerOrder:
-    """Every worker runs the sampler under the same seeds. A `batched` one gives whole batches."""
+    """The order that a sampler gives when every worker runs it under the same seeds.
+
+    A `batched` sampler gives whole batches.
+    """
 
     def __init__(self, connection: Connection, sampler: Any, batched: bool) -> None:
         if not hasattr(sampler, "__len__") or not 0 < len(sampler) <= LONGEST:
             raise Error(
                 f"loader() needs a sampler with a length from 1 to {LONGEST:,}; an epoch is one "
-                "pass over it, and iterating the loader again gives the next"
+                "iteration of it, and iterating the loader again gives the next"
             )
         self._connection, self._sampler, self._batched = connection, sampler, batched
         self._epoch = functools.lru_cache(maxsize=2)(self._draw)
@@ -57,6 +60,6 @@ class SamplerOrder:
 
 
 def epoch_seed(connection: Connection, epoch: int) -> int:
-    """The same in every worker, and unlike any worker's own."""
+    """An epoch's seed, which is the same in every worker and unlike any worker's own."""
     sequence = np.random.SeedSequence(connection.data_seed, spawn_key=[epoch])
     return int(sequence.generate_state(1)[0])

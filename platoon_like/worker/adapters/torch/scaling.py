@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from platoon_like.worker.adapters.torch.miniature import miniature, weights_of
 
 STEPS = 8  # RAdam's first five are SGD's
-SMALL, HUGE = 1e-3, 1e4  # a gradient as real ones are, and a rate of 1 over the miniature's
+SMALL, HUGE = 1e-3, 1e4  # a realistic gradient, and a factor that makes the miniature's rate 1
 TOLERANCE = 0.1
-RAMP = 0.95  # for an optimizer that keeps no average of squared gradients
+RAMP = 0.95  # the decay assumed for an optimizer with no average of squared gradients
 
 Group = dict[str, Any]
 
@@ -30,7 +30,11 @@ class Scaling(NamedTuple):
 
 
 def measure(optimizer: Optimizer) -> Scaling | None:
-    """None if it cannot be tried, does neither of the two, or does not follow its rate."""
+    """Find out how the optimizer's steps scale, by trying a miniature.
+
+    Returns None if it cannot be tried, if its steps do not follow its rate, or if they are neither
+    independent of the gradients' size nor proportional to it.
+    """
     device = weights_of(optimizer)[0].device
     with (
         contextlib.suppress(Exception),
@@ -46,7 +50,7 @@ def measure(optimizer: Optimizer) -> Scaling | None:
 
 
 def own_share(group: Group, own_steps: int, steps: int) -> float:
-    """How much of what a normalised optimizer divides by comes from the latest `own_steps`."""
+    """The share of a normalised optimizer's divisor that comes from the latest `own_steps`."""
     if (power := group.get("beta2_decay", group.get("decay_rate"))) and power > -1:  # Adafactor
         forgotten = (steps ** (1 + power) - (steps - own_steps) ** (1 + power)) / (1 + power)
         return 1.0 if own_steps == steps else 1 - math.exp(-forgotten)
@@ -58,7 +62,7 @@ def own_share(group: Group, own_steps: int, steps: int) -> float:
 
 
 def moment_decay(group: Group) -> float | None:
-    """Of the moving average of squared gradients: Adam's β₂, or RMSprop's alpha."""
+    """The decay of the moving average of squared gradients: Adam's β₂, or RMSprop's alpha."""
     decay = group["betas"][1] if "betas" in group else group.get("alpha", group.get("rho"))
     return float(decay) if decay and group.get("eps") else None
 
@@ -88,14 +92,14 @@ def _moves(
 
 
 def _grows(optimizer: Optimizer, key: str, value: float, by: float = 2, **others: float) -> bool:
-    """Whether its steps grow by that factor, when one of `_moves`' arguments is doubled."""
+    """Whether the steps grow `by` that factor when the argument `key` of `_moves` is doubled."""
     before, after = (_moves(optimizer, **{key: n * value}, **others) for n in (1, 2))
     pairs = zip(before, after, strict=True)
     return all(b > 0 and math.isclose(a / b, by, rel_tol=TOLERANCE) for b, a in pairs)
 
 
 def _start_afresh(small: Optimizer) -> None:
-    """In float32, and with no state but what it was made with, as Adagrad's is."""
+    """Drop the miniature's state. State that it was made with, as Adagrad's is, becomes float32."""
     for tensor, state in list(small.state.items()):
         if isinstance(state, dict) and state.get("step") == 0:
             state |= {key: part.float() for key, part in state.items() if torch.is_tensor(part)}

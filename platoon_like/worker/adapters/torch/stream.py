@@ -18,9 +18,9 @@ from platoon_like.worker.connection import Connection
 from platoon_like.worker.data.epochs import Epochs
 from platoon_like.worker.data.sampler import Sampler
 
-MOST_UNTRAINED = 2  # batches of a whole epoch
+MOST_UNTRAINED = 2  # an epoch with more batches than this must have a call of step()
 
-Counted = tuple[int, Any]  # a batch, after the number of its examples
+Counted = tuple[int, Any]  # the number of a batch's examples, and the batch
 
 
 class Stream:
@@ -45,14 +45,18 @@ class Stream:
         }
         self._loader = DataLoader(dataset, batch_size, **options)
         self._dealing = False
-        self._position = 0  # after the latest batch that it has given
+        self._position = 0  # the position after the latest batch that was yielded
         self._began = -1, 0  # the worker's steps and that position, at the latest iteration's start
 
     def __len__(self) -> int:
         return -(-len(self._loader) // self._connection.machines.size)
 
     def __iter__(self) -> Iterator[Any]:
-        """Before `attach`, in a validation and after `finish` it is whole, and uses nothing up."""
+        """Yield this worker's share of an epoch.
+
+        Before `attach`, in a validation and after `finish`, it yields the whole stream, and uses up
+        no epoch.
+        """
         if self._sampler.exchanger is None or self._epochs.validating:
             yield from (batch for _, (_, batch) in self._read(0, itertools.count()))
         elif self._epochs.running:
@@ -91,7 +95,10 @@ class Stream:
             slot.epoch = epoch + 1
 
     def _read(self, epoch: int, wanted: Iterator[int]) -> Iterator[tuple[int, Counted]]:
-        """The batches of those numbers. The global generators are the stream's while it runs."""
+        """Yield the batches whose numbers are `wanted`.
+
+        The stream has a random state of its own, which is swapped in while a batch is read.
+        """
         device, batches = self._connection.device, self._batches(epoch)
         state = None
         for number in wanted:

@@ -10,7 +10,10 @@ from torch.cuda import CUDAGraph, Stream
 
 
 class Watch:
-    """It finds those that exist, and hears of each later one. A process needs only one."""
+    """Finds the CUDA streams and graphs that exist, and notices each later one.
+
+    A process needs only one, which `watch()` returns.
+    """
 
     def __init__(self) -> None:
         things = gc.get_objects()
@@ -27,7 +30,7 @@ class Watch:
             capture(graph, *arguments, **options)
 
         def make_stream(kind: type[Stream], *arguments: Any, **options: Any) -> Any:
-            self.has_streams |= options.get("stream_id") != 0  # which names the default one
+            self.has_streams |= options.get("stream_id") != 0  # 0 is the default stream
             return make(kind, *arguments, **options)
 
         CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign, assignment]
@@ -45,5 +48,5 @@ def only(device: str) -> int | None:
     """The stream that all of the script's work is on, if it is known to have no other."""
     if device == "cpu":
         return None
-    seen, stream = watch(), current(device)  # which notices one that was made elsewhere
+    seen, stream = watch(), current(device)  # the watch sees a foreign stream as it is fetched
     return None if seen.has_streams else stream
