@@ -28,7 +28,7 @@ DEFAULTS = {
     "logging_steps": 10,
     "load_best_model_at_end": True,
     "ddp_find_unused_parameters": False,
-    "use_cpu": not torch.cuda.is_available(),  # else ranks without a GPU form no process group
+    "use_cpu": not torch.cuda.is_available(),  # else each rank without a GPU trains by itself
 }
 
 
