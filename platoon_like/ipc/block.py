@@ -151,7 +151,7 @@ class Block(ctypes.Structure):
         ("round_steps", c_int64),  # all steps, as of the latest round
         ("round_workers", c_int64),  # how many workers took part in that round
         ("whole_permutation", c_int64),  # whether even a huge epoch is shuffled in memory
-        ("_slot_padding", c_char * 8),
+        ("epoch_size", c_int64),  # this machine's positions in an epoch, or 0 until that is known
         # For lockstep on several machines. While `summing` is odd, the controller is adding the
         # other machines' gradients.
         ("summing", Counter),
