@@ -93,7 +93,7 @@ class Checkpointer:
         path = connection.run.checkpoints.inbox / secrets.token_hex(8)
         blobs = weights.blobs(WEIGHTS) | self._replica.memory()
         random = frameworks.random_state(connection.device)
-        problem = self._write(path, self._things, blobs, random=random)
+        problem = self._write(path, self._things, blobs, random=random, epochs=slot.script_epoch)
         connection.ask(messages.Saved(connection.rank, path.name, state, problem))
 
     def hand_over(self) -> None:
@@ -142,9 +142,14 @@ class Checkpointer:
             for name, thing in self._things.items()
             if isinstance(thing, Schedule) and not _can_load(thing, own["things"].get(name))
         }
-        things = {name: thing for name, thing in self._things.items() if name not in replayed}
-        with _keeping_rates([self._things[name].scheduler.optimizer for name in replayed]):
+        ahead = self._schedulers_ahead(own)
+        things = {n: thing for n, thing in self._things.items() if n not in {*replayed, *ahead}}
+        fresh = [*(self._things[name].scheduler for name in replayed), *ahead.values()]
+        with _keeping_rates([scheduler.optimizer for scheduler in fresh]):
             _load(things, own["things"], "the checkpoint")
+        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped yet
+            for scheduler in [*ahead.values()] * self._slot.script_epoch:
+                scheduler.step()
         self._load_measures(own)
         if scheduled:
             warnings.warn(
@@ -160,6 +165,21 @@ class Checkpointer:
             replica.load_memory(saved)
         if saved_state.random:
             frameworks.set_random_state(own["random"], self._connection.device)
+
+    def _schedulers_ahead(self, own: dict[str, Any]) -> dict[str, Any]:
+        """The schedulers that count epochs, if the worker goes back to an epoch before its file's.
+
+        A scheduler cannot go back, so these begin again and are stepped up to that epoch.
+        """
+        if (epochs := own.get("epochs", 0)) <= self._slot.script_epoch:
+            return {}
+        return {
+            name: thing
+            for name, thing in self._things.items()
+            if hasattr(thing, "optimizer") and hasattr(thing, "last_epoch")
+            if not hasattr(thing, "patience")  # ReduceLROnPlateau follows scores, not epochs
+            if own["things"].get(name, {}).get("last_epoch") == epochs
+        }
 
     def _write(
         self, path: Path, things: dict[str, Any], blobs: dict[str, files.Blob], **more: Any
