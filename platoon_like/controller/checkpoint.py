@@ -52,6 +52,7 @@ class Checkpointer(Part):
         self._due = time.monotonic() + self._config.checkpoint.every_seconds
         self._steps = -1
         self._committed = data.position()  # as of the latest round
+        self.center_lags = False  # it lacks steps that count as trained, and whose workers are gone
         self.latest = self._store.newest()
         self._store.tidy()
 
@@ -109,7 +110,7 @@ class Checkpointer(Part):
         return self._job is not None and member in self._job.awaited
 
     def note_commit(self) -> None:
-        self._committed = self._data.position()
+        self._committed, self.center_lags = self._data.position(), False
 
     def request_if_due(self) -> None:
         if time.monotonic() > self._due and self.settled:
@@ -142,6 +143,10 @@ class Checkpointer(Part):
     def begin(self, all_are_still: bool = False) -> bool:
         """Begin the one that is wanted, if any. Workers that are still can be waited for."""
         if self._job or not (job := self._wanted) or not self._center.filled:
+            return False
+        if self.center_lags:
+            self._wanted = None
+            self._fail(job, Error("the center lacks the last steps of workers that are gone"))
             return False
         self._job, self._wanted = job, None
         if job.between_rounds:

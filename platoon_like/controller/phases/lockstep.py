@@ -22,6 +22,10 @@ DESERTED = (
     "no worker that averages gradients is left on this machine to hand a restarted one its state; "
     "--resume goes on"
 )
+LAGGING = (
+    "the last worker that averaged gradients on this machine is gone, and its center lacks the "
+    "latest steps; --resume goes on"
+)
 
 
 class Lockstep(Rounds):
@@ -64,7 +68,10 @@ class Lockstep(Rounds):
         spans = sorted({*slot.unsynced()} - {*slot.untrained()})
         self._at_stake[member] = spans, slot.synced_position
         steps, batches = super().take_back(member)
-        if self._machines.several or self._members() != [member]:
+        if self._members() != [member]:
+            return 0, batches
+        if self._machines.several:  # the other machines' steps are missing too, so none come again
+            self._checkpointer.center_lags = steps > 0
             return 0, batches
         while self._at_stake:
             gone, (spans, position) = self._at_stake.popitem()
@@ -89,6 +96,9 @@ class Lockstep(Rounds):
         running = self._lifecycle.state == "running" and not self._lifecycle.interruption
         if self._machines.several and running and returning and not self._roster.at(Status.WAITING):
             self._lifecycle.fail(Problem(DESERTED))
+        elif self._checkpointer.center_lags:
+            if running and not self._outside(Status.LEFT):  # first, its own failure is shown
+                self._lifecycle.fail(Problem(LAGGING))
         else:
             self._let_in()
             self._regroup()
