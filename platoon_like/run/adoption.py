@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from platoon_like.config import resolve
 from platoon_like.config.machines import Machines, with_own_keys
 from platoon_like.config.schema import Config
+from platoon_like.ipc.block import STREAM_EPOCH
 from platoon_like.ipc.messages import AT_THE_START, WorkerState
 from platoon_like.run.checkpoint import CENTER, OPTIMIZERS, Checkpoint, Manifest, Place, worker_file
 from platoon_like.run.directory import RunDir
@@ -59,8 +60,31 @@ def _translated(
         position=position,
         # A restart gives new seeds, and the center may have had what the old ones would draw.
         workers=[replace(worker, restarts=worker.restarts + 1) for worker in place.workers],
-        states=states,
+        states={rank: _not_beyond(place, state, rank) for rank, state in states.items()},
         adopted=place.behind,
+    )
+
+
+def _not_beyond(place: Place, state: WorkerState, rank: int) -> WorkerState:
+    """Take a worker's counters back to the first epoch of which the adopted center lacks a part.
+
+    The worker may have trained on long after the last join. That work is not in this center, so
+    it must not count as done.
+    """
+    if place.epoch_size:
+        position = min([place.cursor, *(begin for begin, _ in place.owed)])
+        epoch = position // place.epoch_size
+    elif place.streams:
+        position = place.streams[rank]
+        epoch = position // STREAM_EPOCH
+    else:  # the script has data of its own, or had not begun
+        position, epoch = place.behind.position, place.behind.epoch
+    back = max(state.epoch - epoch, 0)
+    return replace(
+        state,
+        epoch=state.epoch - back,
+        script_epoch=max(state.script_epoch - back, 0),
+        position=min(state.position, position),
     )
 
 
