@@ -26,7 +26,7 @@ class DataTracker(Part):
         self._data_ends: dict[Member, int] = {}  # as those who wait there have it
         self.fingerprints: dict[str, int] = {}
         self.budget_in_steps = False
-        self.epoch_size: int | None = None  # this machine's positions
+        self._offered: dict[Member, int] = {}  # each has drawn owed batches before that position
         self.epoch_examples: int | None = None  # on all machines
         self._others: dict[int, Place] = {}
         self._others_examples: dict[int, int] = {}
@@ -36,6 +36,11 @@ class DataTracker(Part):
         """How many some worker has been through."""
         return int(max(slot.epoch for slot in self._block.slots[: self._roster.size]))
 
+    @property
+    def epoch_size(self) -> int | None:
+        """This machine's positions in an epoch, once a worker or a checkpoint has told it."""
+        return int(self._block.epoch_size) or None
+
     def learn_epoch(self, positions: int, examples: int) -> None:
         if self.epoch_size not in (None, positions):
             here = " on this machine" * self._machines.several
@@ -44,7 +49,7 @@ class DataTracker(Part):
                 "every worker must bring the whole training set. Do not split it by rank, and "
                 "give any other data to a plain DataLoader"
             )
-        self.epoch_size, self.epoch_examples = positions, examples
+        self._block.epoch_size, self.epoch_examples = positions, examples
 
     def compare(self, name: str, own: int) -> None:
         if own == self.fingerprints.setdefault(name, own):
@@ -78,6 +83,7 @@ class DataTracker(Part):
         begin, end = oldest = next(iter(self._owed))
         span, giver = (begin, min(end, begin + batch_size)), self._owed.pop(oldest)
         self._block.slots[member.rank].hold(span)
+        self._offered[member] = before
         self._owe(self._owed | {(span[1], end): giver})
         return span
 
@@ -97,11 +103,7 @@ class DataTracker(Part):
         to leave some out, unless the config counts the epochs. Returns what it has left out.
         """
         remarks = []
-        end = self.epochs * (self.epoch_size or 0)
-        for (begin, _), giver in self._owed.items():
-            if begin < end and giver and not giver.done:
-                name = self._roster.name(giver)
-                raise Error(f"nobody was left to train on {name}'s last batches; --resume does")
+        self._require_nothing_owed()
         for machine in self._machines_behind():
             remarks.append(f"machine {machine} left early, and nobody has trained on its share")
         streams = self._block.streams and not self.budget_in_steps
@@ -157,10 +159,30 @@ class DataTracker(Part):
 
     def restore(self, position: Position) -> None:
         self._block.earlier_examples, self._block.cursor = position.examples, position.cursor
-        self.epoch_size, self.budget_in_steps = position.epoch_size, position.budget_in_steps
+        self._block.epoch_size = position.epoch_size or 0
+        self.budget_in_steps = position.budget_in_steps
         self._block.whole_permutation = position.whole_permutation
         self._others = dict(position.others)
         self._owe(dict.fromkeys(position.owed))
+
+    def _require_nothing_owed(self) -> None:
+        """A batch of a finished epoch may stay untrained only by the script's own choice.
+
+        That takes a worker which was drawing owed batches, or held this one, and which then left
+        its loop and ended well.
+        """
+        end = min(self.epochs, self._config.stop.epochs or NEVER) * (self.epoch_size or 0)
+        declined = max((before for m, before in self._offered.items() if m.done), default=0)
+        for (begin, _), giver in self._owed.items():
+            if begin < end and giver and not giver.done:
+                name = self._roster.name(giver)
+                raise Error(f"nobody was left to train on {name}'s last batches; --resume does")
+            if declined <= begin < end and not (giver or self.budget_in_steps):
+                raise Error(
+                    f"the checkpoint owes batches of epoch {begin // self._block.epoch_size}, and "
+                    "no worker has trained on them; resume with a script that loops over "
+                    "worker.epochs() and the run's batches"
+                )
 
     def _examples(self) -> int:
         """The run's count has other machines' examples before the center has their work."""

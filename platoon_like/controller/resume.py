@@ -87,6 +87,7 @@ def inherit(
     # scheduler up to date. A script with data of its own would really train them again.
     if block.cursor or block.streams or slot.position:
         _take_epochs(block, rank, state or AT_THE_START, _is_own(latest, config, rank))
+        _reopen_the_last_epoch(config, block, rank)
     if latest is None:
         return None
     adopted = latest.folder / checkpoint.OPTIMIZERS
@@ -106,6 +107,14 @@ def _take_epochs(block: Block, rank: int, state: WorkerState, own: bool) -> None
     slot = block.slots[rank]
     ahead = max(state.epoch - slot.position // STREAM_EPOCH, 0) if block.streams and not own else 0
     slot.epoch, slot.script_epoch = state.epoch - ahead, max(state.script_epoch - ahead, 0)
+
+
+def _reopen_the_last_epoch(config: Config, block: Block, rank: int) -> None:
+    """A worker that is through `stop.epochs` runs the last one again if batches are still owed."""
+    slot, limit = block.slots[rank], config.stop.epochs
+    if limit and slot.epoch >= limit and block.owed_from < limit * block.epoch_size:
+        back = slot.epoch - limit + 1
+        slot.epoch, slot.script_epoch = limit - 1, max(slot.script_epoch - back, 0)
 
 
 def _all_steps(saved: Checkpoint, size: int) -> int:

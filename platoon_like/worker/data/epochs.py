@@ -97,10 +97,12 @@ class Epochs:
             self.size = size
 
     def _reopen_the_last(self, n: int) -> None:
-        """After a resume, for batches that another worker had taken and not trained on."""
+        """Run the last of `n` epochs again if the script is through them and batches are owed.
+
+        The script may not have asked for its batches yet, so the size is the controller's.
+        """
         slot, done = self._slot, self._slot.script_epoch - self._counted
-        over = done == n or (done < n and slot.epoch == self._limit)
-        if done > 0 and over and self._block.owed_from < slot.epoch * self.size:
+        if 0 < done == n and self._block.owed_from < slot.epoch * self._block.epoch_size:
             slot.epoch, slot.script_epoch = slot.epoch - 1, slot.script_epoch - 1
 
     def _guess_size(self, examples: int) -> None:
