@@ -6,6 +6,7 @@ when the test gives it a turn, and the clock moves only when the test moves it.
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import os
 import signal
@@ -152,6 +153,7 @@ class Script:
     def _run_as_python_would(self):
         if self.signal:
             raise Killed
+        os.environ[environment.RUN] = str(self.sim.run)
         os.environ[environment.LAUNCHED_RANK] = "" if self.rank is None else str(self.rank)
         try:
             self.worker = Worker()
@@ -201,6 +203,8 @@ class Script:
 
 
 class Simulation:
+    machines = None  # as `opening` takes them
+
     def __init__(self, folder, script=count_examples):
         self.run, self.script = RunDir(folder), script
         self.now, self.pids, self.bug = 1000.0, itertools.count(2**30), None
@@ -213,14 +217,12 @@ class Simulation:
             contextlib.ExitStack(),
             contextlib.ExitStack(),
         )
-        self._patches.enter_context(warnings.catch_warnings(action="ignore"))
-        self._patch(self._patches.enter_context(pytest.MonkeyPatch.context()))
+        self._patches.enter_context(simulating(self))
 
     def start(self, workers=2, by_hand=False, file=None, **settings):
         """Start the run or resume it. Settings are written like `sync__tau=3`."""
-        settings = {"sync__tau": 2, **settings, "run__devices": ["cpu"] * workers}
-        flags = [entries.checked(key.replace("__", "."), value) for key, value in settings.items()]
-        opened = self._attempt.enter_context(opening(self.run, file, flags, resume=True))
+        flags = flags_for(workers, settings)
+        opened = self._attempt.enter_context(opening(self.run, file, flags, True, self.machines))
         self.address, self.by_hand = Address.new(self.run.path), by_hand
         self._attempt.callback(self.address.clean_up)
         mode = Mode.BY_HAND if by_hand else Mode.LAUNCHED
@@ -327,10 +329,13 @@ class Simulation:
             exited = messages.Exited(script.rank, script.status, "")
             if script.rank is not None and self.send(exited).value():
                 self.launch(script.rank)
-        if self.live and self.lifecycle.over():
+        if self.live and self._controller_exits():
             self.live = False
             self.lifecycle.close()
             self._end_attempt()
+
+    def _controller_exits(self):
+        return self.lifecycle.over()
 
     def _end_attempt(self):
         for script in filter(Script.alive, self.scripts):
@@ -339,44 +344,63 @@ class Simulation:
         self.scripts, self._writes = [], []
         self._attempt.close()
 
-    def _patch(self, patch):
-        def deferred(target, args, daemon):
-            return types.SimpleNamespace(start=lambda: self._writes.append(lambda: target(*args)))
+    def defer(self, write, checkpointer):
+        """Keep the writing of a checkpoint for the next tick."""
+        self._writes.append(write)
 
-        def note_exit_hook(close):
-            self.current.close_worker = close
 
-        def await_passes(locks, count):
-            """The scripts wait for each other by giving up their turns."""
-            script = self.current
-            slot, gate = script.worker._participant.connection.slot, locks.gate
-            slot.awaits_peers = True
-            script.pause("passes", lambda: gate.passes >= count or self.block.halt == Halt.ABORT)
-            return really_await(locks, count) if gate.passes >= count else None
+@contextlib.contextmanager
+def simulating(world):
+    """Put `world`'s clock and scripts in the place of the system's."""
+    with warnings.catch_warnings(action="ignore"), pytest.MonkeyPatch.context() as patch:
+        _patch(world, patch)
+        yield patch
 
-        def if_pytorch():
-            return (self.pytorch and really_if_pytorch()) or None
 
-        really_if_pytorch = frameworks.if_pytorch
-        patch.setattr(frameworks, "if_pytorch", if_pytorch)
-        really_await = Locks.await_passes
-        patch.setattr(Locks, "await_passes", await_passes)
-        patch.setenv(environment.RUN, str(self.run))
-        patch.setenv(environment.LAUNCHED_RANK, "")
-        patch.setattr(time, "monotonic", lambda: self.now)
-        patch.setattr(checkpoint, "Thread", deferred)
-        patch.setattr(participant, "ExitGuard", note_exit_hook)
-        patch.setattr(connection, "Channel", lambda _: self.current)
-        patch.setattr(connection, "Process", types.SimpleNamespace(current=lambda: self.current))
-        patch.setattr(connection.Connection, "_find_controller", lambda _: self.address)
-        for owner, name in (
-            (connection.Connection, "_watch"),
-            (connection, "defer_signals"),
-            (attaching, "apply_affinity"),
-            (os, "register_at_fork"),
-            (disk, "flush"),
-        ):
-            patch.setattr(owner, name, lambda *_, **__: None)
+def _patch(world, patch):
+    def deferred(target, args, daemon):
+        write = functools.partial(target, *args)
+        return types.SimpleNamespace(start=lambda: world.defer(write, target.__self__))
+
+    def note_exit_hook(close):
+        world.current.close_worker = close
+
+    def await_passes(locks, count):
+        """The scripts wait for each other by giving up their turns."""
+        script = world.current
+        slot, gate, block = script.worker._participant.connection.slot, locks.gate, script.sim.block
+        slot.awaits_peers = True
+        script.pause("passes", lambda: gate.passes >= count or block.halt == Halt.ABORT)
+        return really_await(locks, count) if gate.passes >= count else None
+
+    def if_pytorch():
+        return (world.pytorch and really_if_pytorch()) or None
+
+    really_if_pytorch = frameworks.if_pytorch
+    patch.setattr(frameworks, "if_pytorch", if_pytorch)
+    really_await = Locks.await_passes
+    patch.setattr(Locks, "await_passes", await_passes)
+    patch.setenv(environment.RUN, "")
+    patch.setenv(environment.LAUNCHED_RANK, "")
+    patch.setattr(time, "monotonic", lambda: world.now)
+    patch.setattr(checkpoint, "Thread", deferred)
+    patch.setattr(participant, "ExitGuard", note_exit_hook)
+    patch.setattr(connection, "Channel", lambda _: world.current)
+    patch.setattr(connection, "Process", types.SimpleNamespace(current=lambda: world.current))
+    patch.setattr(connection.Connection, "_find_controller", lambda _: world.current.sim.address)
+    for owner, name in (
+        (connection.Connection, "_watch"),
+        (connection, "defer_signals"),
+        (attaching, "apply_affinity"),
+        (os, "register_at_fork"),
+        (disk, "flush"),
+    ):
+        patch.setattr(owner, name, lambda *_, **__: None)
+
+
+def flags_for(workers, settings):
+    settings = {"sync__tau": 2, **settings, "run__devices": ["cpu"] * workers}
+    return [entries.checked(key.replace("__", "."), value) for key, value in settings.items()]
 
 
 def under(rule):
