@@ -16,7 +16,7 @@ from platoon_like.run.opening import Keys
 from platoon_like.system.process import Process
 
 mode, run, parent = Mode(sys.argv[1]), RunDir(sys.argv[2]), Process.of(int(sys.argv[3]))
-keys = msgspec.json.decode(sys.argv[4], type=Keys) if sys.argv[4:] else Keys([], [])
+keys = msgspec.json.decode(sys.argv[4], type=Keys) if sys.argv[4:] else Keys([])
 try:
     status = serve(run, mode, commands={}, keys=keys, parent=parent)
 finally:

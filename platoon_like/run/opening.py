@@ -20,10 +20,9 @@ from platoon_like.system import disk
 
 @dataclass(frozen=True)
 class Keys:
-    """Those that the user has set."""
+    """The config keys that the user has given as flags. They override an earlier live `set`."""
 
-    chosen: list[str]
-    flagged: list[str]  # of those, the ones given as flags, which override an earlier `set`
+    flagged: list[str]
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,8 @@ def opening(
         resolve(file or [], flags)
     with run.locked() as lock:
         begin = _resuming if resume and run.used() else _starting
-        with begin(run, file, flags, machines) as (config, base):
-            keys = Keys([entry.key for entry in (*base, *flags)], [flag.key for flag in flags])
-            yield Opened(run, config, keys, lock)
+        with begin(run, file, flags, machines) as config:
+            yield Opened(run, config, Keys([flag.key for flag in flags]), lock)
 
 
 def require_available(run: RunDir, resume: bool, machines: Machines | None) -> None:
@@ -82,19 +80,19 @@ def _require_unused(run: RunDir) -> None:
 @contextlib.contextmanager
 def _starting(
     run: RunDir, file: Sequence[Entry] | None, flags: Sequence[Entry], machines: Machines | None
-) -> Iterator[tuple[Config, Sequence[Entry]]]:
+) -> Iterator[Config]:
     _require_unused(run)
     with contextlib.ExitStack() as undo:
         disk.keep_content(run.config, undo)
         run.claim(config := resolve(file or [], flags), machines)
         undo.pop_all()
-    yield config, file or []
+    yield config
 
 
 @contextlib.contextmanager
 def _resuming(
     run: RunDir, file: Sequence[Entry] | None, flags: Sequence[Entry], machines: Machines | None
-) -> Iterator[tuple[Config, Sequence[Entry]]]:
+) -> Iterator[Config]:
     """Some refusals, such as that of another model, come only once the workers have started.
     So an attempt that fails before its first step is undone.
     """
@@ -119,7 +117,7 @@ def _resuming(
         elif config.run.seed != latest.config.run.seed:
             log.warn("run.seed has changed, so this epoch repeats some examples and misses others")
         try:
-            yield config, [*seed, *file]
+            yield config
         finally:
             progress = events.FirstStep | events.Checkpoint
             trained = any(isinstance(event, progress) for event in events.read(run.events, offset))

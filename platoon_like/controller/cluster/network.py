@@ -31,8 +31,9 @@ class Network(Part):
     def __init__(self, context: Context, center: CenterOwner) -> None:
         super().__init__(context)
         self._center, self._counts = center, Counts(self._block, self._machines)
-        self._plan = Plan(self._machines.workers, self._config.cluster.every)
-        self._follow_the_config()
+        config, own = self._config.cluster, self._machines.own
+        self._plan = Plan(self._machines.workers, config.every)
+        self._timer = JoinTimer(config, lambda: self._counts.steps / own)
         self._models: dict[int, Model] = {}
         self._summing_at, self._talked_at = 1, 0  # the latter in this machine's steps
         self.outbox = queue.SimpleQueue[AnyMessage]()
@@ -41,12 +42,6 @@ class Network(Part):
         self.sends_one_bit = False
         self.parted = threading.Event()
         threading.Thread(target=self._serve, name="network", daemon=True).start()
-
-    def _follow_the_config(self) -> None:
-        """A script's trainer may change it, up to the start."""
-        config, own = self._config.cluster, self._machines.own
-        self._plan.every = config.every
-        self._timer = JoinTimer(config, lambda: self._counts.steps / own)
 
     def _serve(self) -> None:
         try:
@@ -128,7 +123,6 @@ class Network(Part):
                 raise UsageError(
                     f"machine {machine}'s model differs from machine 0's: {difference}"
                 )
-        self._follow_the_config()
         center = self._center
         device = location.nearest_device(center.handle.location)
         self._centers = Centers(center.layout, self._link, center.run, device)
