@@ -1,1 +1,1 @@
-"""What passes between machines, whether their controllers send it or torchrun's ranks."""
+"""What machines send each other, whether their controllers send it or torchrun's ranks."""

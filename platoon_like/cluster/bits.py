@@ -1,4 +1,4 @@
-"""One bit an element: each block of 64 becomes their signs and their mean size, in ten bytes.
+"""The one-bit code. A block of 64 elements becomes their signs and their mean size, in ten bytes.
 
 A code is a tensor of (blocks, 10) bytes in host memory. The size is a bfloat16, rounded down.
 Float32 on a CPU goes through native/bits.h. All else goes through PyTorch, on its own device.
@@ -14,7 +14,7 @@ from platoon_like.center import native
 
 BLOCK = 64
 SIGN_BYTES, BYTES = 8, 10
-CHUNK_BLOCKS = 2**18  # that PyTorch works on at once: few launches, and small temporaries
+CHUNK_BLOCKS = 2**18  # blocks that PyTorch codes at once, for few launches and small temporaries
 
 
 def encode(values: Tensor, base: Tensor | None = None) -> Tensor:
@@ -35,7 +35,7 @@ def encode(values: Tensor, base: Tensor | None = None) -> Tensor:
 
 
 def decode(codes: Tensor, factors: Sequence[float], base: Tensor, out: Tensor) -> None:
-    """`out` becomes `base`, which it may be, plus each of the `codes` times its factor."""
+    """Set `out` to `base` plus each of the `codes` times its factor. `out` may be `base` itself."""
     codes = codes.view(len(factors), -1, BYTES).to(out.device)
     weights = torch.tensor(factors, dtype=torch.float32, device=out.device)
     if _is_native(out):
@@ -60,6 +60,6 @@ def _bit_values(device: torch.device) -> Tensor:
 
 
 def _chunks(blocks: int) -> list[tuple[slice, slice]]:
-    """Each as blocks, and as elements."""
+    """Cut a code into chunks. Each is given as a slice of blocks and as a slice of elements."""
     pairs = ((first, first + CHUNK_BLOCKS) for first in range(0, blocks, CHUNK_BLOCKS))
     return [(slice(begin, end), slice(begin * BLOCK, end * BLOCK)) for begin, end in pairs]

@@ -16,17 +16,20 @@ from platoon_like.cluster.mean import Mean
 SPARE = 1  # the plane in which workers sum their gradients
 ALL = tuple(Role)
 AVERAGED = (Role.TRAINED, Role.BUFFER)
-BUFFERS_EVERY = 16  # joins of one bit, since buffers are always sent whole
+BUFFERS_EVERY = 16  # with one bit, only every 16th join sends the buffers, which go whole
 
-# Makes a pass: its update, its rows, the center's plane, and the device that the rows point into.
-Run = Callable[[Op, NDArray[np.int64], int, str], None]
+# Makes a pass, given its update, its rows, the center's plane and the device that the rows are on.
+MakePass = Callable[[Op, NDArray[np.int64], int, str], None]
 
 
 class Centers:
-    """Every machine makes the same calls. Tensors of one role and dtype share a `Mean`."""
+    """Joins this machine's center with the others'. Every machine must make the same calls.
 
-    def __init__(self, layout: Layout, link: Link, run: Run, device: str) -> None:
-        """`device` is the one nearest to the center."""
+    Tensors of one role and dtype share a `Mean`.
+    """
+
+    def __init__(self, layout: Layout, link: Link, run: MakePass, device: str) -> None:
+        """The means are kept on `device`, which should be the device nearest to the center."""
         self._layout = layout = layout.widened()
         self._link, self._run = link, run
         self._device = device if device != "cpu" and torch.cuda.is_available() else "cpu"
@@ -44,13 +47,13 @@ class Centers:
         self._rows: dict[object, NDArray[np.int64]] = {}
 
     def start(self) -> None:
-        """Give all the lead's center."""
+        """Copy machine 0's center to every machine."""
         self._pass(Op.PULL, ALL, "value")
         self._take_leads(*ALL)
         self._pass(Op.PUSH, ALL, "value")
 
     def start_from_equal_weights(self) -> None:
-        """As DDP leaves them. Its buffers may differ."""
+        """Begin from centers whose weights DDP has left equal. Buffers are taken from machine 0."""
         self._pass(Op.PULL, AVERAGED, "value")
         self._take_leads(Role.BUFFER)
 
@@ -65,7 +68,7 @@ class Centers:
         self._pass(Op.JOIN, roles, "value", anchors="own")
 
     def finish(self, shares: Sequence[float]) -> None:
-        """Give all the mean, with the lead's integers and local tensors."""
+        """Set every center to the mean, with machine 0's integers and local tensors."""
         self._average(AVERAGED, shares, whole=True)
         self._pass(Op.PULL, (Role.LOCAL,), "value")
         self._take_leads(Role.LOCAL)
@@ -99,7 +102,10 @@ class Centers:
     def _pass(
         self, op: Op, roles: Collection[Role], side: str, anchors: str = "", plane: int = 0
     ) -> None:
-        """`side` and `anchors` each name a tensor of the means."""
+        """Make a pass between the center and the means.
+
+        `side` and `anchors` each name a tensor of a `Mean`: "value" or "own".
+        """
         if (key := (*roles, side, anchors)) not in self._rows:
             second = self._addresses(roles, anchors) if anchors else ()
             self._rows[key] = self._layout.rows(self._addresses(roles, side), second)

@@ -26,7 +26,10 @@ CHUNK_ELEMENTS = 2**24  # so that the timeout need not grow with the model
 
 @contextlib.contextmanager
 def _with_the_others() -> Iterator[None]:
-    """Most errors of torch.distributed are plain RuntimeErrors, as that of no memory is."""
+    """Turn a failure of torch.distributed into an Error that blames another machine.
+
+    Such failures are plain RuntimeErrors. So is running out of memory, which is left as it is.
+    """
     try:
         yield
     except RuntimeError as error:
@@ -37,7 +40,10 @@ def _with_the_others() -> Iterator[None]:
 
 
 class Link:
-    """Each method raises Error if a machine is gone, or is silent for `seconds`."""
+    """One machine's connection to the others.
+
+    Each method raises Error if a machine is gone, or is silent for `seconds`.
+    """
 
     @_with_the_others()
     def __init__(self, store: dist.Store, machines: Machines, seconds: float) -> None:
@@ -48,8 +54,8 @@ class Link:
     @classmethod
     @_with_the_others()
     def between_controllers(cls, machines: Machines, seconds: float) -> Self:
-        """They first wait for each other, since some take longer to start."""
-        assert machines.store, "several machines have one"
+        """Link the controllers. They first wait for each other, since some take longer to start."""
+        assert machines.store, "a run on several machines has a store"
         torch.set_num_threads(1)
         patience, address = timedelta(seconds=MEETING_SECONDS), machines.store
         client = dist.TCPStore(address.host, address.port, timeout=patience)
@@ -59,7 +65,7 @@ class Link:
         return cls(store, machines, seconds)
 
     def talk(self, own: T) -> list[T]:
-        """Each machine's struct."""
+        """Send a struct to all machines. Returns every machine's struct, in their order."""
         data = msgspec.msgpack.encode(own)
         framed = len(data).to_bytes(LENGTH_BYTES) + data
         frames = self._gather_bytes(framed[:FRAME_BYTES], FRAME_BYTES)
@@ -73,7 +79,10 @@ class Link:
         ]
 
     def gather(self, own: Tensor) -> Tensor:
-        """Each machine's, along a new first axis. A ring would wait for the link once for each."""
+        """Send a tensor to all machines. Returns every machine's, along a new first axis.
+
+        It is sent to each directly, since a ring would wait for the link once for each machine.
+        """
         return self.swap(own.expand(self.count, *own.shape).contiguous())
 
     def swap(self, parts: Tensor) -> Tensor:
@@ -83,7 +92,7 @@ class Link:
         return received
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum a tensor over all machines, in place."""
         for chunk in torch.split(tensor, CHUNK_ELEMENTS):
             self._run(self._group.allreduce, [on_host := chunk.cpu()])
             chunk.copy_(on_host)
@@ -95,7 +104,7 @@ class Link:
             chunk.copy_(on_host)
 
     def close(self) -> None:
-        """The others then fail at once, if they still wait for this machine."""
+        """Drop the connection, so that machines which still wait for this one fail at once."""
         self._group = None
 
     def _gather_bytes(self, data: bytes, size: int) -> list[bytes]:

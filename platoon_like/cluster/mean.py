@@ -10,7 +10,7 @@ from platoon_like.cluster.link import CHUNK_ELEMENTS, Link
 
 
 class Mean:
-    """`value` has the same bits on every machine. `own` is where this machine puts its center.
+    """The mean is `value`, with the same bits on every machine. A machine puts its center in `own`.
 
     After an update, the center is to be corrected by `value - own`. Whatever it has not sent then
     remains in its difference from `value`, and so goes with a later update.
@@ -20,10 +20,12 @@ class Mean:
         self._link, self._size = link, size
         padded = size + -size % (bits.BLOCK * link.count)
         self.value, self.own = torch.zeros(2, padded, dtype=dtype, device=device)
-        self._unsent: Tensor | None = None  # of the mean, in this machine's slice
+        self._unsent: Tensor | None = (
+            None  # what coding has left of this machine's slice of the mean
+        )
 
     def update(self, share: float) -> None:
-        """Exactly. `share` is this machine's weight."""
+        """Update the mean with nothing left unsent. `share` is this machine's weight in it."""
         unsent, self._unsent = self._unsent, None
         for begin in range(0, len(self.value), CHUNK_ELEMENTS):
             span = slice(begin, begin + CHUNK_ELEMENTS)
@@ -35,13 +37,13 @@ class Mean:
             self.value[span] += self._link.sum(change)
 
     def update_buffer(self) -> None:
-        """Exactly, among those that have changed an element, so that a mask stays 0 or 1."""
+        """Average each element over the machines that have changed it, so a mask stays 0 or 1."""
         change = self._change(slice(None))
         changers = self._link.sum((change != 0).to(change.dtype))
         self.value += self._link.sum(change).div_(changers.clamp_(min=1))
 
     def update_by_bits(self, shares: Sequence[float]) -> None:
-        """`own` becomes what the others take it to be."""
+        """Update the mean by one-bit codes. `own` becomes what the other machines have decoded."""
         self.own[self._size :] = self.value[self._size :]
         code = bits.encode(self.own, self.value)
         bits.decode(code, [1], self.value, out=self.own)
@@ -52,7 +54,10 @@ class Mean:
             bits.decode(slices, [1], self.value, out=self.value)
 
     def _average_own_slice(self, code: Tensor, shares: Sequence[float]) -> Tensor:
-        """Each machine does so for one, so a link's bytes do not grow with their number."""
+        """Average one slice of all machines' codes, and return the code of that mean.
+
+        Each machine takes one slice, so a link's bytes do not grow with the number of machines.
+        """
         count = self._link.count
         if self._unsent is None:
             self._unsent = self.value.new_zeros(len(self.value) // count)

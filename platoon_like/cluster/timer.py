@@ -9,7 +9,10 @@ ONE_BIT = "joins send one bit a weight, since a whole one takes longer than a st
 
 
 class JoinTimer:
-    """Its clock is the steps that a worker takes meanwhile. One bit, once chosen, stays."""
+    """Times joins by the steps that a worker takes meanwhile.
+
+    Once joins have taken more than a step each, it wants one bit for the rest of the run.
+    """
 
     def __init__(self, config: Cluster, steps: Callable[[], float]) -> None:
         self._decides, self._steps = config.bits == "auto", steps

@@ -32,7 +32,7 @@ class _Job:
     last: bool = False  # workers stop training once they have handed in their state
     deadline: float = math.inf
     position: Position | None = None
-    between_rounds: bool = False  # it saves the run as of the latest round
+    between_rounds: bool = False  # whether it saves the run as of the latest round
     awaited: list[Member] = field(default_factory=list)
     problem: str | None = None
     snapped: Event = field(default_factory=Event)
@@ -52,7 +52,7 @@ class Checkpointer(Part):
         self._due = time.monotonic() + self._config.checkpoint.every_seconds
         self._steps = -1
         self._committed = data.position()  # as of the latest round
-        self.center_lags = False  # it lacks steps that count as trained, and whose workers are gone
+        self.center_lags = False  # whether it lacks steps of workers that are now gone
         self.latest = self._store.newest()
         self._store.tidy()
 
@@ -62,7 +62,7 @@ class Checkpointer(Part):
 
     @property
     def holds_the_round(self) -> bool:
-        """The center must be as the workers left it when they wrote their states."""
+        """Whether the next round must wait, because the center has yet to be copied for saving."""
         return self._job is not None and not self._job.snapped.is_set()
 
     @property
@@ -117,21 +117,21 @@ class Checkpointer(Part):
             self.request()
 
     def advance(self) -> None:
-        """While workers train, it is for the run's phase to `begin` one."""
+        """Move the current checkpoint on. While workers train, the run's phase calls `begin`."""
         if not self._roster.training():
             self.begin()
         if job := self._job:
             job.awaited = [member for member in job.awaited if member.status < Status.IDLE]
             for member in job.awaited:
                 if member.status is Status.WAITING:
-                    member.answer(None)  # it takes no step at which it would notice
+                    member.answer(None)  # a waiting worker has no step at which to notice
             if not job.written and (not job.awaited or time.monotonic() > job.deadline):
                 self._start_writing(job)
             if job.written and job.written.done():
                 self._complete(job, job.written)
 
     def dismiss(self) -> None:
-        """The run has ended."""
+        """Tell those who have asked for a checkpoint that there is none, as the run has ended."""
         for job in (self._job, self._wanted):
             while job and job.askers:
                 job.askers.pop().reply(None)
@@ -141,7 +141,10 @@ class Checkpointer(Part):
             self._store.tidy()
 
     def begin(self, all_are_still: bool = False) -> bool:
-        """Begin the one that is wanted, if any. Workers that are still can be waited for."""
+        """Begin the checkpoint that is wanted, if there is one. Returns whether it has begun.
+
+        If `all_are_still`, as at the end of a round, the workers are awaited with no deadline.
+        """
         if self._job or not (job := self._wanted) or not self._center.filled:
             return False
         if self.center_lags:
@@ -160,7 +163,7 @@ class Checkpointer(Part):
         return True
 
     def await_round(self, validating: bool) -> None:
-        """A round is τ steps away at most, so the deadline counts from the latest step."""
+        """Let a wanted checkpoint wait for the next round, until no step has come for too long."""
         if not (job := self._wanted) or not self._roster.training():
             return
         if (steps := self._block.steps_taken) != self._steps or (
@@ -172,7 +175,7 @@ class Checkpointer(Part):
                 self._log.warn("a worker is busy; all keep their previous states")
                 job.between_rounds = True
                 self.begin()
-            elif job.last:  # one from between two rounds would not repeat bit for bit
+            elif job.last:  # a resume from between two rounds would not repeat bit for bit
                 self._wanted = None
                 self._fail(job, Error("a worker is busy, and the round cannot end"))
 
@@ -192,7 +195,7 @@ class Checkpointer(Part):
             position = self._data.without_unsynced(position, member)
         for rank in self._gone_unsaved(states) if job.last or self._roster.training_over() else []:
             name = self._roster.name(self._roster.members[rank])
-            if job.last and self._config.run.deterministic:  # the others' would not go with it
+            if job.last and self._config.run.deterministic:  # the states would not match
                 job.problem = f"{name} is gone, and has not written its state"
             else:
                 self._log.warn(f"{name} is gone, and keeps its previous state")

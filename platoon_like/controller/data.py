@@ -20,20 +20,22 @@ UNWINDING_SECONDS = 5  # for an exception that has ended a worker's loop to end 
 
 
 class DataTracker(Part):
+    """A batch is owed if it was handed out and not trained on. Workers draw owed batches first."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._owed: dict[Span, Member | None] = {}  # in order, each with the member that had it
-        self._data_ends: dict[Member, int] = {}  # as those who wait there have it
+        self._data_ends: dict[Member, int] = {}  # the data's end, as each waiting worker sees it
         self.fingerprints: dict[str, int] = {}
         self.budget_in_steps = False
-        self._offered: dict[Member, int] = {}  # each has drawn owed batches before that position
-        self.epoch_examples: int | None = None  # on all machines
+        self._offered: dict[Member, int] = {}  # up to where each has asked for owed batches
+        self.epoch_examples: int | None = None  # an epoch's examples on all machines
         self._others: dict[int, Place] = {}
         self._others_examples: dict[int, int] = {}
 
     @property
     def epochs(self) -> int:
-        """How many some worker has been through."""
+        """How many epochs the worker that is furthest ahead has finished."""
         return int(max(slot.epoch for slot in self._block.slots[: self._roster.size]))
 
     @property
@@ -60,7 +62,7 @@ class DataTracker(Part):
         )
 
     def take_back(self, member: Member) -> tuple[int, int]:
-        """A worker is gone. Returns its steps that are lost, and how many batches it gives back."""
+        """Take back a departed worker's batches. Returns its lost steps and the batches' number."""
         slot = self._block.slots[member.rank]
         steps, spans = slot.steps - slot.synced_at, _taken(slot.untrained(), self._block.cursor)
         self._owe(self._owed | dict.fromkeys(spans, member))
@@ -71,13 +73,13 @@ class DataTracker(Part):
         return steps, len(spans)
 
     def rewind(self, member: Member, spans: list[Span], position: int) -> None:
-        """Batches that a worker has trained on will never reach the center, and so come again."""
+        """Owe batches again that a worker has trained on, but that will never reach the center."""
         self._owe(self._owed | dict.fromkeys(spans, member))
         slot = self._block.slots[member.rank]
         slot.position = slot.synced_position = min(position, slot.position)
 
     def claim(self, member: Member, before: int, batch_size: int) -> Span | None:
-        """The oldest batch that is owed, if it begins before that position."""
+        """Hand a worker the oldest owed batch, if that begins before the position `before`."""
         if self._block.owed_from >= before:
             return None
         begin, end = oldest = next(iter(self._owed))
@@ -99,8 +101,10 @@ class DataTracker(Part):
             self._roster.move(member, Status.TRAINING)
 
     def require_all_trained(self, epochs_promised: bool) -> list[str]:
-        """For a run that is about to say that it has been through its data. A script may choose
-        to leave some out, unless the config counts the epochs. Returns what it has left out.
+        """Raise Error if the run may not say that it has been through its data.
+
+        A script may choose to leave some data out, unless the config counts the epochs. Returns
+        a remark on each part that it has left out.
         """
         remarks = []
         self._require_nothing_owed()
@@ -119,7 +123,11 @@ class DataTracker(Part):
         return remarks
 
     def position(self) -> Position:
-        """Workers may be drawing meanwhile. Read in this order, no batch falls between."""
+        """The run's place in its data, for a checkpoint.
+
+        Workers may be drawing meanwhile. The cursor is read before their slots, so that no batch
+        is missed.
+        """
         block, size = self._block, self._roster.size
         examples, cursor = self._examples(), block.cursor
         held = [s for slot in block.slots[:size] for s in slot.untrained()]
@@ -130,8 +138,10 @@ class DataTracker(Part):
         return Position(examples, *spans, steps, *order, dict(self._others), streams)
 
     def place(self, workers: list[WorkerSummary], every_step: bool) -> tuple[Place, int]:
-        """As far as the other machines get this one's work with their next join, and its examples
-        by then. They may have had `every_step` already, as its gradients.
+        """This machine's place in its data and its examples, as the next join will carry them.
+
+        A join carries only the steps that workers have exchanged. With `every_step`, as in
+        lockstep, the other machines have had all the steps already, as gradients.
         """
         position, slots = self.position(), self._block.slots[: self._roster.size]
         examples = sum(slot.examples for slot in slots)
@@ -146,7 +156,7 @@ class DataTracker(Part):
         return Place(*spans, behind, workers, self.epochs, streams * self._block.streams), examples
 
     def note_joined(self, machine: int, place: Place, examples: int) -> None:
-        """The center holds that machine's work up to there."""
+        """Note that this center now holds another machine's work up to `place`."""
         self._others[machine], self._others_examples[machine] = place, examples
 
     def without_unsynced(self, position: Position, member: Member) -> Position:
@@ -185,14 +195,14 @@ class DataTracker(Part):
                 )
 
     def _examples(self) -> int:
-        """The run's count has other machines' examples before the center has their work."""
+        """The examples whose work this center holds. The run's own count may be ahead of that."""
         if not self._machines.several:
             return int(self._block.examples)
         own = sum(slot.examples for slot in self._block.slots[: self._roster.size])
         return int(self._block.earlier_examples + own + sum(self._others_examples.values()))
 
     def _steps(self) -> int:
-        """This machine's share of those that the center has had."""
+        """This machine's share of the steps whose work this center holds."""
         machines, block = self._machines, self._block
         if not machines.several or block.in_rounds:
             return block.steps_taken
@@ -201,7 +211,7 @@ class DataTracker(Part):
         return int(sum(steps) * machines.own // machines.size)
 
     def _machines_behind(self) -> list[int]:
-        """Once all have ended: those that have been through fewer epochs than another."""
+        """The machines that have ended with fewer epochs than another machine."""
         if self.budget_in_steps or not self.epoch_size:  # then no machine has a share to finish
             return []
         epochs = {machine: place.epochs for machine, place in self._others.items()}
@@ -219,5 +229,5 @@ class DataTracker(Part):
 
 
 def _taken(spans: Iterable[Span], cursor: int) -> list[Span]:
-    """A worker notes a batch just before it moves the cursor past it."""
+    """The spans that were really taken. A worker notes a batch before it moves the cursor."""
     return sorted({span for span in spans if span[0] < cursor})

@@ -35,7 +35,7 @@ class Ending(msgspec.Struct, frozen=True, tag=True):
 
 
 class Lifecycle(Coordinator):
-    """Each change of state is recorded before any worker can notice it."""
+    """Starts and ends the run. It records each change of state before a worker can notice it."""
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -87,7 +87,10 @@ class Lifecycle(Coordinator):
             self._halt(Halt.STOP)
 
     def interrupt(self, number: signal.Signals) -> None:
-        """Only Ctrl-C counts twice: a scheduler may send its signal by several ways at once."""
+        """Save and end the run because of a signal. A second Ctrl-C ends it at once.
+
+        No other signal counts twice, since a scheduler may send one by several ways.
+        """
         if not (self.interruption or self.aborted):
             self.save_and_end(Ending.by(number))
         elif number is signal.SIGINT:
@@ -95,7 +98,7 @@ class Lifecycle(Coordinator):
             self._deadline, self._saves_center = 0, False
 
     def save_and_end(self, ending: Ending) -> None:
-        """With a last checkpoint, if there is anything to save."""
+        """End the run after a last checkpoint or, if it has not begun to train, at once."""
         if self.state == "running":
             self.interruption, self.asked_at = ending, time.monotonic()
             self._block.interrupted = True
@@ -161,7 +164,7 @@ class Lifecycle(Coordinator):
         return not members or time.monotonic() > self._deadline
 
     def close(self) -> None:
-        """End the stragglers, keep what a run that was cut short has learned, and sign off."""
+        """Kill the workers that remain, save the center of a run cut short, and report the end."""
         for member in self._roster.members if self._roster.launched else []:
             member.process.signal_group(signal.SIGKILL)
         try:
@@ -186,7 +189,10 @@ class Lifecycle(Coordinator):
         self._checkpointer.advance()
 
     def _finish(self) -> None:
-        """The last checkpoint comes first, so that a resume can do whatever is left undone."""
+        """Save, check that the data was trained on, and end the run.
+
+        The last checkpoint comes before the check, so that a resume can do what is left undone.
+        """
         try:
             if not self._center.filled and self.reason == "script":
                 raise Error("the script ended without calling Worker().attach()")
@@ -203,7 +209,7 @@ class Lifecycle(Coordinator):
             self.fail(Problem.of(error))
 
     def _release(self) -> None:
-        """Answer those who wait. finish() returns True in the lead, or the first that is alive."""
+        """Answer the waiting workers. finish() returns True in the lead, or the first alive."""
         for member in sorted(self._roster.members, key=lambda m: m.rank != self._roster.lead):
             too_late = member.status < Status.TRAINING  # as a validator may be
             if too_late and self._roster.launched and not self.aborted:

@@ -14,7 +14,7 @@ from platoon_like.run.checkpoint import Checkpoint, Position
 
 
 def live_settings(saved: Checkpoint, now: Sync, flagged: Collection[str]) -> Sync:
-    """A live `set` outlasts the resume, unless a flag or an edit of the file sets the same."""
+    """The settings to resume with. A live `set` stays, unless a flag or the file changes it."""
     before, live = saved.config.sync, saved.manifest.live
     kept: dict[str, object] = {}
     for group in (STRENGTHS, ("sync.tau",), ("sync.eta",)):
@@ -26,7 +26,7 @@ def live_settings(saved: Checkpoint, now: Sync, flagged: Collection[str]) -> Syn
 
 
 def position(saved: Checkpoint, config: Config) -> Position:
-    """Where in the data to go on. In doubt, it repeats a batch and does not skip it."""
+    """Where in the data the run goes on. In doubt, a batch is repeated and never skipped."""
     now, states = saved.manifest.position, saved.manifest.states
     if saved.config.run.deterministic:
         ranks = range(len(saved.config.run.devices))
@@ -45,7 +45,7 @@ def position(saved: Checkpoint, config: Config) -> Position:
 
 
 def restore_slots(saved: Checkpoint, config: Config, block: Block) -> None:
-    """Call it once the cursor is restored."""
+    """Set each rank's counters from the checkpoint. The cursor must have been restored first."""
     size, states = len(config.run.devices), saved.manifest.states
     block.all_syncs, adopted = saved.manifest.all_syncs, saved.manifest.adopted
     block.streams = bool(streams := _stream_positions(saved))
@@ -78,12 +78,12 @@ def inherit(
 ) -> SavedState | None:
     """Say what an attaching worker takes from the checkpoint, and set its epoch to match.
 
-    One that is `resuming` carries on as the worker of its rank was. A restarted one or a new rank
-    takes only an optimizer and `state`, and starts from the center.
+    A worker that is `resuming` carries on where the saved worker of its rank was. A restarted
+    worker or a new rank takes only an optimizer and `state`, and starts from the center.
     """
     slot, donor = block.slots[rank], _donor(latest, config, rank) if latest else None
     state = latest.manifest.states[donor] if latest and donor is not None else None
-    # With the run's own batches, the epochs that are over pass with none, which brings a
+    # With the run's own batches, an epoch that is over is simply empty, which brings a
     # scheduler up to date. A script with data of its own would really train them again.
     if block.cursor or block.streams or slot.position:
         _take_epochs(block, rank, state or AT_THE_START, _is_own(latest, config, rank))
@@ -103,7 +103,11 @@ def inherit(
 
 
 def _take_epochs(block: Block, rank: int, state: WorkerState, own: bool) -> None:
-    """Another's state may be of a later epoch, and nobody else reads this rank's stream."""
+    """Set a rank's epoch counters from a saved state.
+
+    Another worker's state may be of a later epoch than this rank's stream has reached. The rank
+    then goes back, since nobody else reads its share of the stream.
+    """
     slot = block.slots[rank]
     ahead = max(state.epoch - slot.position // STREAM_EPOCH, 0) if block.streams and not own else 0
     slot.epoch, slot.script_epoch = state.epoch - ahead, max(state.script_epoch - ahead, 0)
@@ -118,7 +122,7 @@ def _reopen_the_last_epoch(config: Config, block: Block, rank: int) -> None:
 
 
 def _all_steps(saved: Checkpoint, size: int) -> int:
-    """With another number of workers, the same share of the budget must have been used."""
+    """All workers' steps so far. Under a budget of steps, they scale with the number of workers."""
     if (steps := saved.manifest.position.steps) is None:
         steps = sum(worker.steps for worker in saved.manifest.workers)
     if saved.manifest.position.budget_in_steps:
@@ -127,7 +131,7 @@ def _all_steps(saved: Checkpoint, size: int) -> int:
 
 
 def _donor(saved: Checkpoint, config: Config, rank: int) -> int | None:
-    """The saved worker that `rank` takes after: itself, or else the one furthest behind."""
+    """The saved rank whose state `rank` loads: its own, or else the one that is furthest behind."""
     states = saved.states
     if rank in states and not _reshuffled(saved, config):
         return rank
@@ -149,7 +153,7 @@ def _reshuffled(saved: Checkpoint, config: Config) -> bool:
 
 
 def _stream_positions(saved: Checkpoint) -> dict[int, int]:
-    """By rank, if the data is a stream. A worker's own file may know of a later one."""
+    """Each rank's position if the data is a stream: the later of the manifest's and its file's."""
     manifest, found = saved.manifest, dict(enumerate(saved.manifest.position.streams))
     if manifest.position.epoch_size:
         return {}

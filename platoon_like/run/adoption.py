@@ -1,4 +1,4 @@
-"""Resuming on several machines. The newest checkpoint of any is the run's; the rest adopt it."""
+"""Resuming on several machines. All of them adopt the newest checkpoint that any one has."""
 
 import shutil
 
@@ -14,8 +14,10 @@ from platoon_like.run.directory import RunDir
 
 
 def adopt(run: RunDir, config: Config, machines: Machines, saved: Checkpoint, source: int) -> None:
-    """Give this machine the center and the optimizers of machine `source`, and its place in the
-    data as far as that center has its work. Its workers keep their own files, if they have any.
+    """Write a checkpoint for this machine from `saved`, which is machine `source`'s.
+
+    It has that machine's center and optimizers, and this machine's place in the data as far as
+    that center has its work. This machine's workers keep their own files, if they have any.
     """
     own, _ = run.checkpoints.examine()
     manifest = _translated(saved, config, machines, source, own.states if own else {})

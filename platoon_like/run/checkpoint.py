@@ -22,7 +22,7 @@ FORMAT = 1
 KEPT = 2
 MANIFEST, SEAL = "manifest.json", "seal.json"
 CENTER, MOMENTUM = "center.safetensors", "momentum.safetensors"
-OPTIMIZERS = "optimizers.safetensors"  # in an adopted one: the file of another machine's worker
+OPTIMIZERS = "optimizers.safetensors"  # in an adopted checkpoint, another machine's worker file
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -34,20 +34,20 @@ class Position(msgspec.Struct, frozen=True):
     owed: list[Span]  # handed out, but not trained on
     steps: int | None = None  # of all workers; where it is missing, the sum of their own counts
     budget_in_steps: bool = False
-    whole_permutation: bool = True  # even a huge epoch is shuffled in memory
+    whole_permutation: bool = True  # whether even a huge epoch is shuffled in memory
     others: dict[int, "Place"] = {}  # the other machines, as far as this center has their work
     streams: list[int] = []  # each rank's position, as far as the center has its work
 
 
 class Place(msgspec.Struct, frozen=True):
-    """What a machine needs to go on from another's checkpoint."""
+    """A machine's place in its data, with which it can go on from another machine's checkpoint."""
 
     epoch_size: int | None
     cursor: int
     owed: list[Span]
-    behind: WorkerState  # that of the worker that is furthest behind
+    behind: WorkerState  # the counters of the worker that is furthest behind
     workers: list[WorkerSummary]
-    epochs: int = 0  # that the one furthest ahead is through with
+    epochs: int = 0  # how many the worker that is furthest ahead has finished
     streams: list[int] = []
 
 
@@ -55,11 +55,11 @@ class ValidationState(msgspec.Struct, frozen=True):
     """The validations so far."""
 
     last: Score | None
-    leader: Score | None  # the best periodic one
-    misses: int  # periodic ones since
+    leader: Score | None  # the best score of a periodic validation
+    misses: int  # the periodic validations since that one
     period: int | None
-    validated_at: int  # the examples after the latest periodic one
-    syncs: int | None = 0  # that the center had had by then
+    validated_at: int  # the run's examples after the latest periodic validation
+    syncs: int | None = 0  # the exchanges that the center had had by then
     results: list[Result] = []
 
 
@@ -74,8 +74,8 @@ class Manifest(msgspec.Struct, frozen=True):
     all_syncs: int
     validation: ValidationState = msgspec.field(name="standing")
     warmed_up: bool = False  # there was a warm-up, and it is over
-    switched_at: int | None = None  # the run's step then
-    adopted: WorkerState | None = None  # if the center is another machine's: as Place.behind
+    switched_at: int | None = None  # the run's step at the end of the warm-up
+    adopted: WorkerState | None = None  # `Place.behind`, if the center is another machine's
 
 
 class _Seal(msgspec.Struct, frozen=True):
@@ -93,7 +93,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
     @property
     def states(self) -> dict[int, WorkerState]:
-        """Those whose files are still there: checkpoints may be deleted during a run."""
+        """The workers' states whose files still exist. A user may delete them during a run."""
         states = self.manifest.states.items()
         return {rank: state for rank, state in states if (self.folder / worker_file(rank)).exists()}
 
@@ -111,7 +111,7 @@ class Checkpoints:
         self.handover = self.inbox / "handover"  # for workers that come into lockstep
 
     def newest(self) -> Checkpoint | None:
-        """Unchecked: `examine` comes first."""
+        """The newest checkpoint. Its checksums are not verified, so call `examine` first."""
         return next(map(_open, self._whole()), None)
 
     def examine(self) -> tuple[Checkpoint | None, dict[Path, str]]:
@@ -156,7 +156,7 @@ class Checkpoints:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _whole(self) -> list[Path]:
-        """Newest first."""
+        """The folders of the checkpoints that were written to the end, newest first."""
         numbered = (path for path in self._folder.glob("*") if path.name.isdecimal())
         return sorted(numbered, key=lambda path: int(path.name), reverse=True)
 

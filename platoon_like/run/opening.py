@@ -30,7 +30,7 @@ class Opened:
     run: RunDir
     config: Config
     keys: Keys
-    lock: int  # as `RunDir.locked` yields it
+    lock: int  # the file descriptor that holds the directory's lock
 
 
 @contextlib.contextmanager
@@ -41,8 +41,10 @@ def opening(
     resume: bool,
     machines: Machines | None = None,
 ) -> Iterator[Opened]:
-    """`file` is the config file's entries, if one was given, and `machines` are given if there are
-    several. A refusal changes nothing.
+    """Lock the run directory, and write the config that the run starts or resumes with.
+
+    `file` is the config file's entries, if one was given, and `machines` are given if there are
+    several. A refusal changes nothing in the directory.
     """
     require_available(run, resume, machines)
     if not (resume and run.used()):
@@ -54,7 +56,10 @@ def opening(
 
 
 def require_available(run: RunDir, resume: bool, machines: Machines | None) -> None:
-    """Each machine has its own part of the data, so a resume cannot change them."""
+    """Refuse a directory that is in use, unless the run in it is resumed on the same machines.
+
+    Each machine has its own part of the data, so a resume cannot change the machines.
+    """
     if not (resume and run.used()):
         _require_unused(run)
         return
@@ -93,8 +98,9 @@ def _starting(
 def _resuming(
     run: RunDir, file: Sequence[Entry] | None, flags: Sequence[Entry], machines: Machines | None
 ) -> Iterator[Config]:
-    """Some refusals, such as that of another model, come only once the workers have started.
-    So an attempt that fails before its first step is undone.
+    """Prepare the directory for a resume, and undo that if the attempt fails before its first step.
+
+    Some refusals, such as that of another model, come only once the workers have started.
     """
     latest, damaged = run.checkpoints.examine()
     if latest is None:
@@ -126,7 +132,7 @@ def _resuming(
 
 
 def _require_no_result(run: RunDir) -> None:
-    """A run that has lost its checkpoints may still hold weeks of training."""
+    """Refuse to start again over a saved center, which may hold weeks of training."""
     saved = any(isinstance(event, events.Checkpoint) for event in events.read(run.events))
     finished = run.claimed() and run.read_summary().state == "finished"
     if run.center.exists() and (saved or finished):

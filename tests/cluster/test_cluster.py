@@ -24,8 +24,8 @@ from platoon_like.config import entries, resolve
 from platoon_like.config.machines import Machines, require_same
 from platoon_like.config.schema import Config, Sync
 from platoon_like.controller.cluster import network
-from platoon_like.controller.cluster.messages import Contribution, Stage, State
-from platoon_like.controller.cluster.plan import WHOLE_EVERY, Action, Plan
+from platoon_like.controller.cluster.messages import Contribution, MachineStage, MachineState
+from platoon_like.controller.cluster.plan import WHOLE_EVERY, ClusterAction, ClusterPlan
 from platoon_like.controller.lifecycle import Ending
 from platoon_like.controller.period import AutoTau
 from platoon_like.ipc.address import Address
@@ -43,26 +43,35 @@ def said(*messages, steps=0, syncs=0, note=None, one_bit=False):
 
 
 def started(workers, lockstep=False):
-    plan = Plan(workers, every=4)
-    assert plan.next([said(State(Stage.READY)), said()]) is Action.NOTHING
-    assert plan.next([said(), said(State(Stage.READY))]) is Action.START
-    assert plan.next([said(State(Stage.TRAINING, lockstep))] * 2) is Action.NOTHING
+    plan = ClusterPlan(workers, every=4)
+    assert plan.next([said(MachineState(MachineStage.READY)), said()]) is ClusterAction.NOTHING
+    assert plan.next([said(), said(MachineState(MachineStage.READY))]) is ClusterAction.START
+    assert (
+        plan.next([said(MachineState(MachineStage.TRAINING, lockstep))] * 2)
+        is ClusterAction.NOTHING
+    )
     return plan
 
 
 def test_machines_are_joined_by_the_runs_steps_and_weigh_as_their_workers():
     plan = started([3, 1])
-    assert plan.next([said(steps=12, syncs=3), said(steps=3, syncs=1)]) is Action.NOTHING
-    assert plan.next([said(steps=13, syncs=3), said(steps=3, syncs=1)]) is Action.JOIN
+    assert plan.next([said(steps=12, syncs=3), said(steps=3, syncs=1)]) is ClusterAction.NOTHING
+    assert plan.next([said(steps=13, syncs=3), said(steps=3, syncs=1)]) is ClusterAction.JOIN
     assert plan.shares == [0.75, 0.25]
-    assert plan.next([said(steps=90, syncs=3), said(steps=30, syncs=1)]) is Action.NOTHING
+    assert plan.next([said(steps=90, syncs=3), said(steps=30, syncs=1)]) is ClusterAction.NOTHING
 
 
 def test_a_machine_that_is_done_holds_nobody_back_and_still_sends_the_rest_of_its_work():
     plan = started([1, 1])
-    assert plan.next([said(steps=8, syncs=1), said(State(Stage.OVER), syncs=1)]) is Action.JOIN
+    assert (
+        plan.next([said(steps=8, syncs=1), said(MachineState(MachineStage.OVER), syncs=1)])
+        is ClusterAction.JOIN
+    )
     assert plan.shares == [0.5, 0.5]
-    assert plan.next([said(State(Stage.OVER), steps=9, syncs=2), said(syncs=1)]) is Action.FINISH
+    assert (
+        plan.next([said(MachineState(MachineStage.OVER), steps=9, syncs=2), said(syncs=1)])
+        is ClusterAction.FINISH
+    )
     assert plan.shares == [1, 0.5]
 
 
@@ -70,7 +79,7 @@ def test_the_first_join_is_whole_and_so_is_one_now_and_then_if_any_machine_wants
     plan, whole = started([1, 1]), []
     for join in range(2 * WHOLE_EVERY + 1):
         counts = {"steps": 4 * (join + 1), "syncs": join + 1}
-        assert plan.next([said(**counts), said(**counts, one_bit=join != 7)]) is Action.JOIN
+        assert plan.next([said(**counts), said(**counts, one_bit=join != 7)]) is ClusterAction.JOIN
         whole += [join] * plan.whole
     assert whole == [0, 7, WHOLE_EVERY, 2 * WHOLE_EVERY]
 
@@ -120,10 +129,13 @@ def test_a_dead_machines_lock_is_awaited(tmp_path, monkeypatch, capsys, is_taken
 
 def test_gradients_wait_for_every_machine_that_still_averages():
     plan = started([1, 1], lockstep=True)
-    assert plan.next([said(note=NOTE), said()]) is Action.NOTHING
-    assert plan.next([said(note=NOTE), said(note=NOTE)]) is Action.SUM_GRADIENTS
-    assert plan.next([said(note=NOTE), said(State(Stage.OVER, True))]) is Action.SUM_GRADIENTS
-    assert plan.next([said(note=NOTE), said(Ending("failed", "", 1))]) is Action.PART
+    assert plan.next([said(note=NOTE), said()]) is ClusterAction.NOTHING
+    assert plan.next([said(note=NOTE), said(note=NOTE)]) is ClusterAction.SUM_GRADIENTS
+    assert (
+        plan.next([said(note=NOTE), said(MachineState(MachineStage.OVER, True))])
+        is ClusterAction.SUM_GRADIENTS
+    )
+    assert plan.next([said(note=NOTE), said(Ending("failed", "", 1))]) is ClusterAction.PART
 
 
 @given(workers=st.lists(st.integers(1, 4), min_size=2, max_size=4), size=st.integers(16, 99))

@@ -1,1 +1,1 @@
-"""A controller's dealings with those of the run's other machines."""
+"""How a controller works with the controllers of the run's other machines."""

@@ -5,7 +5,13 @@ from msgspec.structs import replace
 from platoon_like.cluster.timer import ONE_BIT, JoinTimer
 from platoon_like.config import resolve
 from platoon_like.controller.cluster import messages
-from platoon_like.controller.cluster.messages import AnyMessage, News, Report, Stage, State
+from platoon_like.controller.cluster.messages import (
+    AnyMessage,
+    MachineStage,
+    MachineState,
+    News,
+    PlaceReport,
+)
 from platoon_like.controller.cluster.network import Network
 from platoon_like.controller.lifecycle import Ending, Lifecycle
 from platoon_like.controller.parts import Coordinator, Parts
@@ -19,27 +25,27 @@ PARTING_SECONDS = 10  # for the others to hear how this machine has ended
 
 
 class Cluster(Coordinator):
-    """On one machine it has no network, and nothing to do."""
+    """The controller loop's side of the network. On one machine it has nothing to do."""
 
     def __init__(self, parts: Parts, lifecycle: Lifecycle) -> None:
         super().__init__(parts)
         self._lifecycle, self._others = lifecycle, self._roster.others
         self._network = Network(parts.context, parts.center) if self._machines.several else None
-        self._reports: dict[int, Report] = {}  # the latest from each other machine
-        self._states: dict[int, State] = {}
+        self._reports: dict[int, PlaceReport] = {}  # the latest from each other machine
+        self._states: dict[int, MachineState] = {}
         self._told: dict[type, object] = {}  # what the latest message of each kind was about
         self._results_told = len(self._validations.results)
 
     @property
     def progress(self) -> float:
-        """Under a budget of epochs, each machine has its own."""
+        """The run's progress: the mean of the machines' own, weighted by their workers."""
         machines = self._machines
         each = {machine: report.progress for machine, report in self._reports.items()}
         each[machines.index] = self._own_progress()
         return sum(share * machines.workers[j] for j, share in each.items()) / machines.size
 
     def own_workers(self) -> list[WorkerSummary]:
-        """With their ranks on this machine."""
+        """This machine's workers, with their ranks on this machine."""
         return [summarise(m, self._block) for m in self._roster.workers() if m.connections]
 
     def all_workers(self) -> list[WorkerSummary]:
@@ -70,7 +76,7 @@ class Cluster(Coordinator):
             self._lifecycle.fail(Problem.of(error))
 
     def send(self) -> None:
-        """Whatever has changed."""
+        """Tell the other machines whatever has changed since the last call."""
         if not self._network:
             return
         lifecycle, leads, state = self._lifecycle, self._machines.leads, self._state()
@@ -90,9 +96,9 @@ class Cluster(Coordinator):
         asked_at = max(lifecycle.asked_at, 0) if leads else 0  # a second stop hurries hung workers
         if lifecycle.reason and self._is_new(messages.Stop, asked_at):
             self._post(messages.Stop(lifecycle.reason, asked_at > 0))
-        if state.stage > Stage.STARTING and self._is_new(messages.Model, True):
-            self._post(messages.Model(self._center.layout, resolve.dump(self._config)))
-        if self._is_new(State, state):
+        if state.stage > MachineStage.STARTING and self._is_new(messages.ModelDescription, True):
+            self._post(messages.ModelDescription(self._center.layout, resolve.dump(self._config)))
+        if self._is_new(MachineState, state):
             self._report()
             self._post(state)
 
@@ -101,21 +107,25 @@ class Cluster(Coordinator):
             self.send()
             self._network.parted.wait(PARTING_SECONDS)
 
-    def _state(self) -> State:
+    def _state(self) -> MachineState:
         roster, center = self._roster, self._center
         if not self._others.started:
             has_center = center.filled if self._machines.leads else center.location
-            stage = Stage.READY if center.location and has_center else Stage.STARTING
+            stage = MachineStage.READY if center.location and has_center else MachineStage.STARTING
         elif roster.training_over() and self._has_trained_on_all():
-            stage = Stage.OVER
+            stage = MachineStage.OVER
         elif self._lifecycle.state == "starting":
-            stage = Stage.READY
+            stage = MachineStage.READY
         else:
-            stage = Stage.TRAINING if roster.training() else Stage.PAUSED
-        return State(stage, self._block.phase == Phase.LOCKSTEP)
+            stage = MachineStage.TRAINING if roster.training() else MachineStage.PAUSED
+        return MachineState(stage, self._block.phase == Phase.LOCKSTEP)
 
     def _has_trained_on_all(self) -> bool:
-        """The lead looks after its last checkpoint. Another machine must fail before that."""
+        """Whether this machine has trained on all its data. If it has not, this fails the run.
+
+        Machine 0 is checked later, after its last checkpoint. Any other must fail before it says
+        that it is over, or machine 0 would call the run finished.
+        """
         try:
             if not (self._machines.leads or self._lifecycle.reason):
                 self._data.require_all_trained(epochs_promised=False)
@@ -135,17 +145,19 @@ class Cluster(Coordinator):
         if news.started:
             self._others.started = self._center.filled = True
         self._others.done |= news.finished and self._machines.leads
-        waiting = Stage.OVER if self._others.started else Stage.READY
+        waiting = MachineStage.OVER if self._others.started else MachineStage.READY
         self._others.wait = any(s.stage is waiting for s in self._states.values())
         if news.failure:
             self._give_up(news.failure)
 
     def _heed(self, machine: int, message: AnyMessage) -> None:
         match message:
-            case State():
+            case MachineState():
                 self._states[machine] = message
-                self._others.warmed_up |= message.stage > Stage.READY and not message.lockstep
-            case Report():
+                self._others.warmed_up |= (
+                    message.stage > MachineStage.READY and not message.lockstep
+                )
+            case PlaceReport():
                 self._reports[machine] = message
                 self._require_same_data(machine, message)
             case messages.Stop():
@@ -165,7 +177,7 @@ class Cluster(Coordinator):
         if not (self._lifecycle.ended or self._lifecycle.interruption):
             self._lifecycle.save_and_end(ending)
 
-    def _require_same_data(self, machine: int, theirs: Report) -> None:
+    def _require_same_data(self, machine: int, theirs: PlaceReport) -> None:
         ours = self._data.epoch_examples
         if ours and theirs.epoch_examples and ours != theirs.epoch_examples:
             raise UsageError(
@@ -179,7 +191,7 @@ class Cluster(Coordinator):
         data = self._data
         place, examples = data.place(self.own_workers(), self._block.phase == Phase.LOCKSTEP)
         same = data.epoch_examples, dict(data.fingerprints)
-        self._post(Report(place, examples, self._own_progress(), *same))
+        self._post(PlaceReport(place, examples, self._own_progress(), *same))
 
     def _own_progress(self) -> float:
         return max(member.progress for member in self._roster.workers())

@@ -8,7 +8,10 @@ from platoon_like.ipc.block import Block
 
 
 class Counts:
-    """Each machine begins an attempt with the run's counts, so only what is new is added."""
+    """This machine's counts since the attempt began, and the adding of the other machines'.
+
+    Each machine begins an attempt with the whole run's counts, so only what is new is added.
+    """
 
     def __init__(self, block: Block, machines: Machines) -> None:
         self._block, self._machines = block, machines
@@ -30,7 +33,7 @@ class Counts:
         return int(sum(slot.syncs for slot in self._slots) - self._first_syncs)
 
     def new_examples(self, talk: Sequence[Contribution]) -> int:
-        """The other machines', since the last call."""
+        """The examples that the other machines have trained on since the last call."""
         total = sum(said.examples for said in talk) - talk[self._machines.index].examples
         new, self._others_examples = total - self._others_examples, total
         return new
@@ -41,8 +44,10 @@ class Counts:
             self._block.notify()  # something may have fallen due
 
     def add_steps(self, talk: Sequence[Contribution]) -> None:
-        """The run's step is read as this machine's steps over its workers. So it is given what it
-        lacks of an even share, and between two talks takes the others to be at its own pace.
+        """Bring this machine's count of steps to an even share of all machines' steps.
+
+        Workers read the run's step as that count divided by this machine's workers. So between two
+        talks, they take the other machines to be at this one's pace.
         """
         machines = self._machines
         share = sum(said.steps for said in talk) * machines.own // machines.size

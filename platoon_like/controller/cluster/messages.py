@@ -12,9 +12,9 @@ from platoon_like.ipc.scores import Score
 from platoon_like.run.checkpoint import Place, ValidationState
 
 
-class Stage(enum.IntEnum):
+class MachineStage(enum.IntEnum):
     STARTING = enum.auto()
-    READY = enum.auto()  # it has a center, which on the lead holds the first weights
+    READY = enum.auto()  # it has a center, which on machine 0 holds the first weights
     TRAINING = enum.auto()
     PAUSED = enum.auto()  # its workers wait for batches, or are being restarted
     OVER = enum.auto()
@@ -24,26 +24,28 @@ class Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Model(Message, frozen=True):
-    """It comes before READY."""
+class ModelDescription(Message, frozen=True):
+    """A machine's model and config, which it sends before it says that it is READY."""
 
     layout: Layout
-    config: str  # as TOML, with the script's defaults
+    config: str  # as TOML
 
 
-class State(Message, frozen=True):
-    stage: Stage = Stage.STARTING
+class MachineState(Message, frozen=True):
+    stage: MachineStage = MachineStage.STARTING
     lockstep: bool = False
 
     @property
     def averages(self) -> bool:
-        """Whether the others must wait for its gradients."""
-        return self.lockstep and self.stage in (Stage.READY, Stage.TRAINING)
+        """Whether the other machines must wait for this machine's gradients."""
+        return self.lockstep and self.stage in (MachineStage.READY, MachineStage.TRAINING)
 
 
-class Report(Message, frozen=True):
+class PlaceReport(Message, frozen=True):
+    """How far a machine has come in its data. The next whole join carries its work up to there."""
+
     place: Place
-    examples: int  # its own up to that place, since this attempt began
+    examples: int  # the machine's own up to that place, since this attempt began
     progress: float
     epoch_examples: int | None
     fingerprints: dict[str, int]
@@ -63,25 +65,25 @@ class Validated(Message, frozen=True):
     best: Score | None
 
 
-AnyMessage = Model | State | Report | Stop | Set | Validated | Ending
+AnyMessage = ModelDescription | MachineState | PlaceReport | Stop | Set | Validated | Ending
 
 
 class Contribution(msgspec.Struct, frozen=True, array_like=True):
-    """One machine's part when all talk. The counts are its own, since this attempt began."""
+    """What one machine sends to all in a talk. The counts are its own, since this attempt began."""
 
     messages: list[AnyMessage]
     examples: int
     steps: int
     syncs: int
-    note: LockstepNote | None  # its workers have summed their gradients, and wait
+    note: LockstepNote | None  # given if its workers have summed their gradients, and wait
     wants_one_bit: bool = False
 
 
 class News(msgspec.Struct):
-    """What has come of one such talk, from the network's thread to the controller's loop."""
+    """The outcome of one talk, which the network's thread hands to the controller's loop."""
 
-    messages: list[tuple[int, AnyMessage]] = []  # each after its machine
+    messages: list[tuple[int, AnyMessage]] = []  # each with the machine that sent it
     joined: list[int] = []  # the machines whose work, up to their latest reports, is here now
-    started: bool = False  # every center holds the lead's
+    started: bool = False  # every center now holds machine 0's weights
     finished: bool = False  # every center holds the result
     failure: Ending | None = None

@@ -3,13 +3,13 @@
 import enum
 from collections.abc import Sequence
 
-from platoon_like.controller.cluster.messages import Contribution, Stage, State
+from platoon_like.controller.cluster.messages import Contribution, MachineStage, MachineState
 from platoon_like.controller.lifecycle import Ending
 
-WHOLE_EVERY = 500  # joins. A resume repeats the other machines' work since the latest whole one.
+WHOLE_EVERY = 500  # joins; a resume repeats the other machines' work since the latest whole join
 
 
-class Action(enum.Enum):
+class ClusterAction(enum.Enum):
     NOTHING = enum.auto()
     START = enum.auto()
     SUM_GRADIENTS = enum.auto()
@@ -18,39 +18,40 @@ class Action(enum.Enum):
     PART = enum.auto()
 
 
-class Plan:
+class ClusterPlan:
     def __init__(self, workers: Sequence[int], every: int) -> None:
         self._workers, self.every = workers, every
         self._started = self._finished = False
-        self._steps = 0  # of all, at the latest join
+        self._steps = 0  # all machines' steps at the latest join
         self._syncs = [0] * len(workers)
-        self._missed = [False] * len(workers)  # the latest gradients
-        self.states = [State()] * len(workers)
+        self._missed = [False] * len(workers)  # whether each took no part in the latest gradients
+        self.states = [MachineState()] * len(workers)
         self._joins = 0
-        self.shares = [0.0] * len(workers)  # of the machines, in the mean of a JOIN or the FINISH
-        self.whole = True  # whether a JOIN is. The first carries all of the warm-up's change.
+        self.shares = [0.0] * len(workers)  # each machine's weight in a JOIN's or the FINISH's mean
+        # Whether the JOIN sends 32 bits. The first does, as it carries all of the warm-up's change.
+        self.whole = True
 
-    def next(self, talk: Sequence[Contribution]) -> Action:
+    def next(self, talk: Sequence[Contribution]) -> ClusterAction:
         for machine, said in enumerate(talk):
             for message in said.messages:
                 if isinstance(message, Ending):
-                    return Action.PART
-                if isinstance(message, State):
+                    return ClusterAction.PART
+                if isinstance(message, MachineState):
                     self.states[machine] = message
         states, pairs = self.states, list(zip(self.states, talk, strict=True))
         if not self._started:
-            self._started = all(state.stage is Stage.READY for state in states)
-            return Action.START if self._started else Action.NOTHING
+            self._started = all(state.stage is MachineStage.READY for state in states)
+            return ClusterAction.START if self._started else ClusterAction.NOTHING
         if any(said.note for said in talk):
             if any(state.averages and not said.note for state, said in pairs):
-                return Action.NOTHING
+                return ClusterAction.NOTHING
             self._missed = [not said.note for said in talk]
-            return Action.SUM_GRADIENTS
-        if all(state.stage is Stage.OVER for state in states) and not self._finished:
+            return ClusterAction.SUM_GRADIENTS
+        if all(state.stage is MachineStage.OVER for state in states) and not self._finished:
             self._finished = True
             self._weigh(talk)
-            return Action.FINISH
-        apart = all(state.stage is Stage.OVER or not state.lockstep for state in states)
+            return ClusterAction.FINISH
+        apart = all(state.stage is MachineStage.OVER or not state.lockstep for state in states)
         due = sum(said.steps for said in talk) >= self._steps + self.every * sum(self._workers)
         moved = [said.syncs for said in talk] != self._syncs
         if apart and due and moved and not self._finished:
@@ -58,15 +59,17 @@ class Plan:
             one_bit = any(said.wants_one_bit for said in talk)
             self.whole = not one_bit or self._joins % WHOLE_EVERY == 0
             self._joins += 1
-            return Action.JOIN
-        return Action.NOTHING
+            return ClusterAction.JOIN
+        return ClusterAction.NOTHING
 
     def _weigh(self, talk: Sequence[Contribution]) -> None:
-        """A machine that has stopped must not hold the others back, so their shares add up to 1.
-        It keeps its own, for what it has yet to send.
+        """Set each machine's share of the next mean.
+
+        A machine that has stopped must not hold the others back, so their shares add up to 1. It
+        keeps its earlier share, for the change that it has yet to send.
         """
         weights = [
-            workers * (state.stage is Stage.TRAINING or said.syncs != syncs)
+            workers * (state.stage is MachineStage.TRAINING or said.syncs != syncs)
             for workers, state, said, syncs in zip(
                 self._workers, self.states, talk, self._syncs, strict=True
             )

@@ -18,9 +18,10 @@ class SizedIterable(Protocol):
 
 
 class Batches:
-    """Index arrays. Each iteration is this worker's share of one epoch.
+    """Batches of indices. Each iteration gives this worker's share of one epoch.
 
-    Before `attach` and after `finish`, an iteration is the whole first epoch, and uses none up.
+    Before `attach` and after `finish`, an iteration gives the whole first epoch, and uses up no
+    batch of the run's.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class Batches:
         sampler.announce(self._order.size, order.examples)
 
     def __len__(self) -> int:
-        """An even share of an epoch's batches. A fast worker gets more, and a slow one fewer."""
+        """An epoch's batches for each worker. A fast worker gets more, and a slow one fewer."""
         return self._shares.steps
 
     def __iter__(self) -> Iterator[Any]:

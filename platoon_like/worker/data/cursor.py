@@ -7,7 +7,7 @@ from platoon_like.ipc import messages
 from platoon_like.ipc.block import Span
 from platoon_like.worker.connection import Connection
 
-PADDING = (0, 0)  # for a share of a step that has fewer examples than there are workers
+PADDING = (0, 0)  # the span of a worker for which an epoch's last step has no example left
 
 
 class Shares(NamedTuple):
@@ -17,32 +17,35 @@ class Shares(NamedTuple):
     batch_size: int
     drop_last: bool
     workers: int
-    steps: int = 0  # if another machine takes more than these examples need
+    steps: int = 0  # the least number of steps, since another machine's examples may need more
 
     @property
     def examples(self) -> int:
         return self.epoch_size - self.epoch_size % self.batch_size * self.drop_last
 
-    def share(self, step: int, seat: int) -> Span | None:
-        """Offsets in the epoch, or None after its last step, whose examples are shared evenly."""
+    def share(self, step: int, rank: int) -> Span | None:
+        """The offsets in the epoch of one worker's batch at one step, or None after the last step.
+
+        The last step's examples are shared evenly among the workers.
+        """
         begin = step * self.workers * self.batch_size
         if (left := min(self.examples - begin, self.workers * self.batch_size)) <= 0:
             return (self.examples, self.examples) if step < self.steps else None
         if self.drop_last:  # the script wants whole batches
-            low, high = (min(n * self.batch_size, left) for n in (seat, seat + 1))
+            low, high = (min(n * self.batch_size, left) for n in (rank, rank + 1))
         else:
-            low, high = (-(-n * left // self.workers) for n in (seat, seat + 1))
+            low, high = (-(-n * left // self.workers) for n in (rank, rank + 1))
         return begin + low, begin + high
 
 
 class SharedCursor:
-    """One cursor for all: whoever is ready takes the next batch, so nobody needs resharding."""
+    """One cursor for all of a machine's workers. Whichever is ready takes the next batch."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._block, self._slot = connection.block, connection.slot
         self._cursor = self._block.address_of("cursor")
-        self._shared_epoch, self._steps = -1, 0  # the shares that it has taken of that epoch
+        self._shared_epoch, self._steps = -1, 0  # an epoch, and this worker's steps in it
         self._takes_the_rest = False
 
     @property
@@ -50,15 +53,15 @@ class SharedCursor:
         return int(self._block.cursor)
 
     def mark(self) -> int:
-        """What to tell `give` of the batch just taken."""
+        """A number that stands for the batch just taken, to be handed to `give`."""
         return int(self._slot.taken)
 
     def give(self, mark: int) -> None:
-        """The script's next step trains on that batch, and on those before it."""
+        """Note that the script's next step trains on the marked batch and on those before it."""
         self._slot.given = mark
 
     def take(self, epoch: int, epoch_size: int, batch_size: int) -> Span | None:
-        """The next batch, which the slot now holds, or None when the epoch has no more."""
+        """Take the next batch and note it in the worker's slot. None if the epoch has no more."""
         block, slot = self._block, self._slot
         first, last = epoch * epoch_size, (epoch + 1) * epoch_size
         if block.owed_from < last:
@@ -76,7 +79,7 @@ class SharedCursor:
         return None
 
     def take_share(self, epoch: int, shares: Shares) -> Span | None:
-        """As `take`, but no more than this worker's share."""
+        """Take the next batch in lockstep, where a worker gets only its share of each step."""
         if epoch != self._shared_epoch:
             self._shared_epoch, self._steps, self._takes_the_rest = epoch, 0, False
         if self._takes_the_rest:
@@ -88,18 +91,18 @@ class SharedCursor:
         return self.take(epoch, shares.epoch_size, size) if size else PADDING
 
     def is_open(self, epoch: int, shares: Shares) -> bool:
-        """Whether this worker has had its share of that epoch, and another's is not taken."""
+        """Whether this worker has had its share of the epoch, while some batches are left."""
         shared = epoch == self._shared_epoch and not self._takes_the_rest
         return shared and self.position < epoch * shares.epoch_size + shares.examples
 
     def reopen(self, epoch: int, shares: Shares) -> bool:
-        """If so, it goes on to take that."""
+        """Let this worker take what the others have left of the epoch. False if nothing is left."""
         self._takes_the_rest |= (is_open := self.is_open(epoch, shares))
         return is_open
 
 
 class RoundRobin:
-    """For deterministic runs: of all the run's batches, every p-th is this rank's."""
+    """The cursor of a deterministic run. With p workers, each takes every p-th batch."""
 
     def __init__(self, connection: Connection) -> None:
         self._rank, self._workers = connection.rank, connection.size
@@ -138,7 +141,7 @@ class RoundRobin:
     reopen = is_open
 
     def _next_batch(self, epoch: int, epoch_size: int, batch_size: int) -> int | None:
-        """Its number in the epoch."""
+        """The number, within the epoch, of this worker's next batch. None past the epoch's end."""
         offset = max(self._drawn, self.position, epoch * epoch_size) - epoch * epoch_size
         if offset >= epoch_size:
             return None

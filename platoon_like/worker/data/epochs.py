@@ -12,7 +12,10 @@ from platoon_like.worker.data.steps import Steps
 
 
 class Epochs:
-    """A script epoch is one number from `count`. It is usually one epoch of the data."""
+    """Counts a worker's epochs, and tells whether its loops go on and how far the run has come.
+
+    A script epoch is one number from `worker.epochs()`. It is usually one epoch of the data.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self._block, self._slot = connection, connection.block, connection.slot
@@ -21,13 +24,13 @@ class Epochs:
         self._example_limit = config.stop.examples or NEVER
         self._limit = config.stop.epochs or NEVER
         self._counted = 0  # script epochs begun or skipped by this process
-        self._earlier_examples = self._slot.examples  # than this process
+        self._earlier_examples = self._slot.examples  # those of this rank's earlier processes
         self.cursor = (RoundRobin if config.run.deterministic else SharedCursor)(connection)
         self.steps = Steps(connection)
-        self.planned = self._limit  # epochs of the data
-        self.size = 0  # positions an epoch, once the script has asked for batches
-        self.used = False  # the script lets the run count its epochs
-        self.stopped: bool | None = None  # as a round has said; else the worker sees for itself
+        self.planned = self._limit  # how many epochs of the data the run is to have
+        self.size = 0  # the positions in an epoch, once the script has asked for batches
+        self.used = False  # whether the script lets the run count its epochs
+        self.stopped: bool | None = None  # as the latest round has decided; None outside rounds
         self.validating = False
 
     @property
@@ -35,7 +38,7 @@ class Epochs:
         block = self._block
         if halted := block.halt != Halt.NO:
             self._connection.check()
-        if self.steps.under_way:  # its batches must not run out
+        if self.steps.under_way:  # a step that has begun must still get its batches
             return True
         if (stopped := self.stopped) is None:
             stopped = halted or block.examples >= self._example_limit
@@ -50,7 +53,10 @@ class Epochs:
 
     @property
     def progress_is_smooth(self) -> bool:
-        """With data of the script's own, a budget of epochs moves it only as each one ends."""
+        """Whether progress moves at each step.
+
+        With a budget of epochs and data of the script's own, it moves only as an epoch ends.
+        """
         by_batches, by_steps = self.planned != NEVER and self.size, self.steps.are_the_budget
         return bool(self._stop.examples or self._stop.seconds or by_batches or by_steps)
 
@@ -85,7 +91,7 @@ class Epochs:
                 yield number
             finally:
                 slot.epoch_begun, slot.loop_ended = 0, time.monotonic()
-            if self.running or slot.epoch > begun:  # else the run's end cut it short
+            if self.running or slot.epoch > begun:  # else the run's end cut the epoch short
                 slot.epoch, slot.script_epoch = max(slot.epoch, begun + 1), self._counted
             if number == 0 and not self.size and (own := slot.examples - self._earlier_examples):
                 self._guess_size(own * self._connection.machines.size)
@@ -107,5 +113,6 @@ class Epochs:
 
     def _guess_size(self, examples: int) -> None:
         connection = self._connection
-        if connection.rank == 0 or not connection.config.ordered:  # else the quickest would decide
+        # In an ordered run only rank 0 guesses, or the guess would depend on who is quickest.
+        if connection.rank == 0 or not connection.config.ordered:
             connection.ask(messages.Epoch(connection.rank, examples, None))

@@ -11,16 +11,16 @@ from platoon_like.config.machines import Machines
 Indices = NDArray[np.int64]
 
 LARGEST_IN_MEMORY = 2**24  # examples; their permutation takes 128 MB
-BLOCK = 2**14  # positions of a larger one that are computed at once
-ROUNDS = 8
+BLOCK = 2**14  # the positions of a larger permutation that are computed at once
+FEISTEL_ROUNDS = 8
 
 
 class Order(Protocol):
-    size: int  # an epoch's positions: its examples or, if they come in batches, those
+    size: int  # an epoch's positions: its examples, or its batches if a sampler makes them
     examples: int
 
     def indices(self, epoch: int, begin: int, end: int) -> Any:
-        """Those at some positions, as an array or a list."""
+        """The examples' indices at the positions from `begin` to `end`, as an array or a list."""
 
 
 class Unshuffled:
@@ -45,7 +45,7 @@ class Shuffled:
 
 
 class MachineShare:
-    """What one machine's workers get, if the positions of an order go to all workers in turn."""
+    """One machine's part of an order, whose positions are dealt to all workers in turn."""
 
     def __init__(self, whole: Order, machines: Machines) -> None:
         self._whole, self._first = whole, machines.rank(0)
@@ -74,7 +74,7 @@ def _block(seed: int, epoch: int, size: int, begin: int) -> Indices:
     """A stretch of a permutation that is never stored. A Feistel network permutes the numbers
     below a power of four, and is applied again to each result that is too large.
     """
-    keys = np.random.SeedSequence([seed, epoch]).generate_state(ROUNDS, np.uint64)
+    keys = np.random.SeedSequence([seed, epoch]).generate_state(FEISTEL_ROUNDS, np.uint64)
     half = -(-(size - 1).bit_length() // 2)
     values = np.arange(begin, min(begin + BLOCK, size), dtype=np.uint64)
     pending = np.arange(len(values))

@@ -13,7 +13,7 @@ BUDGETS = "loop over worker.iterations(n), or set stop.steps or stop.examples"
 class Progress:
     def __init__(self, connection: Connection, epochs: Epochs) -> None:
         self._slot, self._epochs = connection.slot, epochs
-        self._read_at = -1, 0  # the epoch, and the worker's steps
+        self._read_at = -1, 0  # the epoch and the worker's steps at the latest reading
 
     def read(self, training: bool) -> float:
         if training and not self._epochs.progress_is_smooth:
@@ -21,7 +21,7 @@ class Progress:
         return self._epochs.progress
 
     def _complain(self) -> None:
-        """A schedule that reads it once an epoch has all that it needs."""
+        """Tell the script that progress does not move, unless it reads it only once an epoch."""
         (epoch, steps), self._read_at = self._read_at, (self._slot.epoch, self._slot.steps)
         within_an_epoch = epoch == self._slot.epoch and steps != self._slot.steps
         unknown = f"only worker.loader() on an indexed dataset knows an epoch's length; {BUDGETS}"

@@ -17,13 +17,14 @@ from platoon_like.worker.phases.exchanger import Exchanger
 
 T = TypeVar("T")
 
-SPINS, SPIN_SECONDS = 1000, 5  # of empty iterations after the end, in a loop that has none
+# A script is ended once it has made this many empty iterations, for this long, after the run's end.
+SPINS, SPIN_SECONDS = 1000, 5
 
 
 class PendingBatch(NamedTuple):
     indices: Any  # as an Order gives them
-    mark: int  # for the cursor, once the script is given the batch
-    padding: bool = False  # it only keeps the worker in step, and has no weight
+    mark: int  # handed to the cursor when the script is given the batch
+    padding: bool = False  # such a batch only keeps the worker in step, and has no weight
 
 
 class Iteration:
@@ -52,9 +53,9 @@ class Sampler:
         self._shares_batches = connection.size > 1 and not run.deterministic
         self._may_peek = connection.returning and not run.deterministic
         self._iteration: Iteration | None = None
-        self._yielded: int | None = None  # the examples that it was given since its last step
+        self._yielded: int | None = None  # the examples given to the script since its last step
         self._has_stepped = False
-        self._untrained_epoch = False  # the script has been through one with no step
+        self._untrained_epoch = False  # whether the script has used up an epoch with no step
         self._spins, self._spinning_since = 0, math.inf
         self.announce = epochs.announce
         self.exchanger: Exchanger | None = None  # from attach() until finish() or close()
@@ -68,7 +69,7 @@ class Sampler:
         return self._yielded
 
     def trained(self) -> int:
-        """The script has taken a step. Returns the examples that it was given for it, else 1."""
+        """Note a step. Returns its examples, or 1 if the script has data of its own."""
         yielded, self._yielded, self._has_stepped = self._yielded, None, True
         self._untrained_epoch = False
         if yielded is None:
@@ -81,21 +82,24 @@ class Sampler:
         return Shuffled(size, connection.data_seed, connection.block.whole_permutation)
 
     def count_streamed(self, examples: int, position: int) -> None:
-        """The script is given a batch that no cursor knows of."""
+        """Note that the script is given a batch of a stream, which no cursor deals out."""
         self._yielded, self._slot.given_position = (self._yielded or 0) + examples, position
 
     def forget_streamed(self) -> None:
         self._yielded = None
 
     def preview(self, order: Order, shares: Shares) -> Iteration:
-        """The first epoch, whole, and taken from nobody."""
+        """An iteration over the whole first epoch, which uses up none of the run's batches."""
         size = shares.batch_size
         spans = ((at, min(at + size, order.size)) for at in range(0, order.size, size))
         batches = (PendingBatch(order.indices(0, *span), 0) for span in spans)
         return Iteration(0, lambda: next(batches, None), shares)
 
     def needs_a_peek(self) -> bool:
-        """Once, if `next(iter(batches))` would fail because a worker returns to a used epoch."""
+        """Whether to lend the script a batch, so that its `next(iter(batches))` does not fail.
+
+        That is needed once at most, by a worker that returns to an epoch which is used up.
+        """
         used_up = self._cursor.position >= (self._slot.epoch + 1) * self._epochs.size
         before_loop = not (self._slot.epoch_begun or self._has_stepped)
         needed = self._may_peek and used_up and before_loop
@@ -103,7 +107,7 @@ class Sampler:
         return needed
 
     def begin(self, order: Order, shares: Shares) -> Iteration:
-        """An iteration inherits what an abandoned one of the same epoch left unused."""
+        """Begin an iteration, with the unused batches of an abandoned one of the same epoch."""
         self.expect_a_step()
         epoch, before = self._slot.epoch, self._iteration
         self._iteration = new = Iteration(epoch, lambda: self._draw(order, epoch, shares), shares)
@@ -163,7 +167,11 @@ class Sampler:
         return examples
 
     def _has_more(self, iteration: Iteration) -> bool:
-        """After the last epoch, nobody would come across the batches of a worker that dies."""
+        """Whether to draw again in an epoch that has run out.
+
+        In the last epoch a worker waits for the others, since nobody else would take over the
+        batches of one that dies.
+        """
         if not self.exchanger:
             return False
         if self.exchanger.has_more(iteration.epoch, iteration.shares):
@@ -192,6 +200,6 @@ class Sampler:
         if span == PADDING:
             repeated = order.indices(epoch, 0, min(shares.batch_size, size))
             return PendingBatch(repeated, cursor.mark(), True)
-        its_epoch, offset = divmod(span[0], size)  # a batch that came back may be an earlier one's
+        its_epoch, offset = divmod(span[0], size)  # an owed batch may be of an earlier epoch
         indices = order.indices(its_epoch, offset, offset + span[1] - span[0])
         return PendingBatch(indices, cursor.mark())

@@ -1,4 +1,4 @@
-"""The run's step: all workers' steps over their number, which is where DDP would be."""
+"""The run's step: all workers' steps divided by their number, which is where DDP would be."""
 
 import time
 import warnings
@@ -8,7 +8,7 @@ from platoon_like.config.schema import NEVER
 from platoon_like.errors import Error
 from platoon_like.worker.connection import Connection
 
-MOST_REPEATS = 100  # of a loop's body with no step
+MOST_REPEATS = 100  # how often a loop's body may run with no step
 
 
 class Steps:
@@ -16,7 +16,7 @@ class Steps:
         self._block, self._slot, self._workers = connection.block, connection.slot, connection.size
         self._limit = self.planned = connection.config.stop.steps or NEVER
         self._most = self._counted_to = 0
-        self._begun_at = -1  # its own steps when `count` last yielded
+        self._begun_at = -1  # this worker's own steps when `count` last yielded
 
     @property
     def current(self) -> int:
