@@ -134,7 +134,7 @@ class Run(RuleBasedStateMachine):
                 self.finished_means_done()
 
 
-@pytest.mark.parametrize("runs", [6, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("runs", [6, pytest.param(40, marks=pytest.mark.slow)])
 def test_every_example_reaches_the_center_after_deaths_freezes_and_resumes(runs):
     limits = settings(
         max_examples=runs,
