@@ -18,6 +18,7 @@ setup(
                 "--param=vect-epilogues-nomask=0",
                 "-ffp-contract=off",  # the same bits on every CPU, and on the GPU
                 "-fno-trapping-math",  # lets loops that select between floats vectorise
+                "-fno-math-errno",  # and loops that take square roots
             ],
             extra_link_args=["-pthread"],
         )

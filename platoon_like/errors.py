@@ -1,7 +1,6 @@
 """Errors that users read as one message, with no traceback."""
 
 USE_HOST = 'set sync.center = "host"'  # the advice for whatever is wrong with a center on a GPU
-LOCAL_IS_FOR = "attach()"
 
 
 class Error(Exception):

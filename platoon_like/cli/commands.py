@@ -18,6 +18,8 @@ from platoon_like.config.resolve import resolve
 from platoon_like.controller.members.roster import Mode
 from platoon_like.controller.server import serve
 from platoon_like.errors import Error, UsageError
+from platoon_like.launcher.ddp.command import execute
+from platoon_like.launcher.ddp.settings import DDP_RULES_HELP
 from platoon_like.launcher.script import Script
 from platoon_like.launcher.supervisor import supervise
 from platoon_like.launcher.torchrun import open_run
@@ -105,13 +107,30 @@ def torchrun(arguments: Arguments = None) -> None:
     """Run a DDP script unchanged, with all of torchrun's flags."""
     extras.require("torch", "platoon-like torchrun")
     from platoon_like.launcher.ddp.arguments import parse  # which imports PyTorch
-    from platoon_like.launcher.ddp.launch import launch
+    from platoon_like.launcher.ddp.torchrun import launch
 
     ours, theirs = parse(arguments or [])
     flags = _flags(None, None, ours.rule, ours.alpha, ours.tau, None, ours.set)
     file = entries.from_file(ours.config) if ours.config else []
     directory = RunDir(ours.run_dir) if ours.run_dir else RunDir.fresh()
     raise typer.Exit(launch(directory, theirs, file, flags, viewing))
+
+
+@app.command("exec", context_settings={"allow_interspersed_args": False})
+def exec_(
+    command: Annotated[list[str], Argument(help="It starts the ranks, as accelerate launch does.")],
+    config: ConfigFile = None,
+    run_dir: Annotated[Path | None, Option(help="Default: a new one under runs/.")] = None,
+    rule: Annotated[str | None, Option(metavar="NAME", help=DDP_RULES_HELP)] = None,
+    alpha: Alpha = None,
+    tau: Tau = None,
+    overrides: Overrides = None,
+) -> None:
+    """Run a DDP script unchanged, under any other launcher."""
+    flags = _flags(None, None, rule, alpha, tau, None, overrides)
+    file = entries.from_file(config) if config else []
+    directory = RunDir(run_dir) if run_dir else RunDir.fresh()
+    raise typer.Exit(execute(directory, command, file, flags))
 
 
 @app.command()

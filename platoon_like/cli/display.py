@@ -26,7 +26,7 @@ def status(fields: dict[str, Any]) -> str:
         "state": _state(summary),
         "examples": f"{summary.examples:,} in {summary.seconds:.1f} s",
         "sync": f"{summary.sync.rule} {summary.sync}",
-        "speed-up": summary.speed_up,
+        "verdict": f"\n{'':<9}".join(summary.verdict or ()),
         "center": summary.center,
         "best": summary.best,
         "last": summary.last,

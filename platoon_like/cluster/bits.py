@@ -1,6 +1,6 @@
 """The one-bit code. A block of 64 elements becomes their signs and their mean size, in ten bytes.
 
-A code is a tensor of (blocks, 10) bytes in host memory. The size is a bfloat16, rounded down.
+A code is a tensor of (blocks, 10) bytes. The size is a bfloat16, rounded down.
 Float32 on a CPU goes through native/bits.h. All else goes through PyTorch, on its own device.
 Decoding gives the same bits either way, so the machines' copies of a mean cannot drift apart.
 """
@@ -31,20 +31,20 @@ def encode(values: Tensor, base: Tensor | None = None) -> Tensor:
         sizes = change.abs_().div_(BLOCK).sum(1, keepdim=True)
         code[blocks, :SIGN_BYTES] = signs.sum(2, dtype=torch.uint8)
         code[blocks, SIGN_BYTES:] = sizes.view(torch.uint8)[:, 2:]
-    return code.cpu()
+    return code
 
 
 def decode(codes: Tensor, factors: Sequence[float], base: Tensor, out: Tensor) -> None:
     """Set `out` to `base` plus each of the `codes` times its factor. `out` may be `base` itself."""
     codes = codes.view(len(factors), -1, BYTES).to(out.device)
-    weights = torch.tensor(factors, dtype=torch.float32, device=out.device)
     if _is_native(out):
+        weights = torch.tensor(factors, dtype=torch.float32, device="cpu")
         given = codes.data_ptr(), weights.data_ptr(), len(factors)
         native.decode(*given, base.data_ptr(), out.data_ptr(), codes.size(1))
         return
     for blocks, span in _chunks(codes.size(1)):
         total = torch.zeros_like(out[span], dtype=torch.float32).view(-1, BLOCK)
-        for code, weight in zip(codes[:, blocks], weights, strict=True):
+        for code, weight in zip(codes[:, blocks], factors, strict=True):
             sizes = code[:, SIGN_BYTES:].contiguous().view(torch.bfloat16).float() * weight
             signs = code[:, :SIGN_BYTES, None] & _bit_values(out.device)
             total += torch.where(signs.view(-1, BLOCK) > 0, -sizes, sizes)

@@ -45,7 +45,7 @@ class Mean:
     def update_by_bits(self, shares: Sequence[float]) -> None:
         """Update the mean by one-bit codes. `own` becomes what the other machines have decoded."""
         self.own[self._size :] = self.value[self._size :]
-        code = bits.encode(self.own, self.value)
+        code = bits.encode(self.own, self.value).cpu()
         bits.decode(code, [1], self.value, out=self.own)
         if self._link.count == 2:  # slices would save no bytes
             bits.decode(self._link.gather(code), shares, self.value, out=self.value)
@@ -63,7 +63,7 @@ class Mean:
             self._unsent = self.value.new_zeros(len(self.value) // count)
         codes = self._link.swap(code.view(count, -1))
         bits.decode(codes, shares, self._unsent, out=self._unsent)
-        code = bits.encode(self._unsent)
+        code = bits.encode(self._unsent).cpu()
         bits.decode(code, [-1], self._unsent, out=self._unsent)
         return code
 

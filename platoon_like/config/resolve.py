@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -20,10 +20,11 @@ from platoon_like.system import extras
 
 STRENGTHS = ("sync.alpha", "sync.beta", "sync.rho")
 _HEADCOUNTS = ("run.workers", "run.devices")
-_SETTLED = ("run.devices", "user")
 
 
-def resolve(*layers: Iterable[Entry], earlier: Config | None = None) -> Config:
+def resolve(
+    *layers: Iterable[Entry], earlier: Config | None = None, for_ddp: bool = False
+) -> Config:
     """Build a config from layers of entries. A later layer, such as the flags, overrides.
 
     `earlier` is the config that the run had before, if it is being resumed.
@@ -32,6 +33,8 @@ def resolve(*layers: Iterable[Entry], earlier: Config | None = None) -> Config:
     chosen = {k: Entry(k, value, k) for k, value in _defaults(chosen, earlier).items()} | chosen
     chosen["run.devices"] = _devices(chosen.pop("run.workers", None), chosen)
     config = msgspec.convert(_tables(chosen.values()), Config)
+    if not for_ddp:
+        _require_a_meaning_for_workers(config)
     if config.validation.device:
         devices.require(config.validation.device, chosen["validation.device"].typed)
     if config.sync.shards:
@@ -42,16 +45,6 @@ def resolve(*layers: Iterable[Entry], earlier: Config | None = None) -> Config:
         extras.require("tensorboard", "run.tensorboard")
     settings.check(config.sync, len(config.run.devices), typed=_typed_strength(chosen))
     return config
-
-
-def with_defaults(
-    config: Config, chosen: Collection[str], defaults: Mapping[str, Any], earlier: Config | None
-) -> Config:
-    """Resolve `config` again with other `defaults`, keeping the keys that the user has `chosen`."""
-    kept = [e for e in entries.from_tables(as_tables(config)) if e.key in (*chosen, *_SETTLED)]
-    return resolve(
-        [entries.checked(key, value) for key, value in defaults.items()], kept, earlier=earlier
-    )
 
 
 def change(sync: Sync, changes: Mapping[str, Any], workers: int, rate: float | None) -> Sync:
@@ -177,6 +170,17 @@ def _choose_devices(workers: int | None, center: str | None, validator: str | No
     if workers and workers < driver.gpu_count():
         return topology.best_devices(read_machine(gpus=True), workers, center, validator)
     return devices.default_devices(workers)
+
+
+def _require_a_meaning_for_workers(config: Config) -> None:
+    only_for_ddp = {
+        "the rule equal": (config.sync.rule == "equal", "use the rule allreduce"),
+        "sync.bits": (config.sync.bits, "leave it out"),
+        "cluster.bits = 8": (config.cluster.bits == 8, "use 1 or 32"),
+    }
+    for given, (is_given, advice) in only_for_ddp.items():
+        if is_given:
+            raise UsageError(f"{given} is for `platoon-like torchrun`; with Workers, {advice}")
 
 
 def _require_shards(shards: list[str], typed: str) -> None:

@@ -13,7 +13,7 @@ from platoon_like.config.warmup import WORTH
 
 MAX_WORKERS, MAX_SHARDS = 256, 64
 NEVER = 2**63 - 1  # a count that no run reaches
-RULE_NAMES = (*RULES, "auto")
+RULE_NAMES = (*RULES, "auto", "equal")
 # The keys that may have a schedule, and that `set` may change during a run.
 SCHEDULED = ("sync.alpha", "sync.beta", "sync.rho", "sync.tau", "sync.eta")
 
@@ -106,6 +106,14 @@ class Sync(Struct, frozen=True):
         Meta(description='a share of the budget from 0 to below 1, a number of examples or "auto"'),
     ] = None
     worth: Annotated[_Share | None, Meta(description="a share of a step, from 0 to 1")] = None
+    bits: Annotated[Literal[32, 16, 8, "auto"] | None, Meta(description='32, 16, 8 or "auto"')] = (
+        None
+    )
+
+    @property
+    def fixed_bits(self) -> int | None:
+        """The bits that a DDP script's gradients are sent in, unless the run chooses them."""
+        return None if self.bits == "auto" else self.bits
 
     @property
     def kind(self) -> Rule:
@@ -186,7 +194,7 @@ class Stop(Struct, frozen=True):
 
 class Cluster(Struct, frozen=True):
     every: Annotated[_Count, Meta(description="a whole number of steps, at least 1")] = 4
-    bits: Annotated[Literal[1, 32, "auto"], Meta(description='1, 32 or "auto"')] = 32
+    bits: Annotated[Literal[1, 8, 32, "auto"], Meta(description='1, 8, 32 or "auto"')] = 32
     timeout_seconds: Seconds = 60.0
 
 
@@ -243,4 +251,5 @@ class Config(Struct):
 
 @functools.cache
 def _rule(name: str, warmed_up: bool) -> Rule:
-    return dataclasses.replace(RULES["easgd" if name == "auto" else name], warmed_up=warmed_up)
+    name = {"auto": "easgd", "equal": "allreduce"}.get(name, name)
+    return dataclasses.replace(RULES[name], warmed_up=warmed_up)

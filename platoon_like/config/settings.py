@@ -30,6 +30,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     warming_up: bool = False  # gradients are averaged, and only η is in force yet
     staying: str | None = None  # why the run stays in lockstep, if it decides that itself
     switched_at: int | msgspec.UnsetType | None = msgspec.UNSET  # the step that ended lockstep
+    bits: int | None = None  # that a DDP script's gradients are sent in, if fewer than DDP's
 
     @property
     def rate(self) -> float | None:
@@ -44,11 +45,11 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.auto_tau:
             texts["tau"] += " (auto)"
         text = " ".join(f"{key}={value}" for key, value in texts.items())
-        if self.staying and not self.warming_up:
-            return f"with DDP ({self.staying})"
+        why = f" ({self.staying})" if self.staying else ""
         if self.warming_up:
-            why = f" ({self.staying})" if self.staying else ""
             return f"warming up by allreduce{why}, then {text}"
+        if self.bits or self.staying:
+            return f"with gradients in {self.bits} bits{why}" if self.bits else f"with DDP{why}"
         return f"{text}; left lockstep at step {self.switched_at:,}" if self.switched_at else text
 
 
@@ -99,7 +100,8 @@ def check(sync: Sync, workers: int, rate: float | None = None, typed: str | None
         if _neat(alpha) > 1:
             how = f"beta / {workers} workers" if sync.rho is None else "rho * tau * eta"
             raise UsageError(
-                f"{typed or 'sync.rho'} gives alpha = {how} = {alpha:g}; alpha must be from 0 to 1"
+                f"{typed or 'sync.rho'} gives alpha = {how} = {alpha:.12g}; "
+                "alpha must be from 0 to 1"
             )
 
 
@@ -108,7 +110,7 @@ def _bound(workers: int) -> float:
 
 
 def _tau(sync: Sync, examples: int, measured: int) -> int:
-    if sync.rule == "allreduce":
+    if sync.rule in ("allreduce", "equal"):
         return 1
     return measured if sync.tau == "auto" else _value_at(sync.tau, examples)
 

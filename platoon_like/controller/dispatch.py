@@ -86,7 +86,7 @@ class Dispatcher(Coordinator):
                 self._serve_user(request, caller)
             elif isinstance(request, messages.Connect):
                 caller.reply(self._admission.connect(request))
-            elif isinstance(request, messages.TorchrunEnded):
+            elif isinstance(request, messages.OfDDP):
                 raise Error("this run is not torchrun's")
             elif not 0 <= request.rank < len(self._roster.members):
                 raise Error(f"the run has no rank {request.rank}")

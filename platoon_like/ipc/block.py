@@ -61,14 +61,7 @@ class Slot(ctypes.Structure):
         ("commits_at", c_int64),  # once this many passes are over, the others have its gradients
         ("saving", c_int64),  # whether it is writing its state
         ("results_seen", c_int64),  # how many results of validations the script has been given
-        # Under `platoon-like torchrun`:
-        ("passes", c_int64),  # backward passes since the switch that DDP would have averaged
-        ("handed_in", c_int64),  # those whose work the center has
-        ("looks_at", c_int64),  # the latest after which it has waited for all the ranks' work
-        ("written_at", c_int64),  # the latest after which the script has written to its weights
-        ("ddp_step_seconds", c_double),
-        ("switched_step_seconds", c_double),
-        ("_padding", c_char * 56),
+        ("_padding", c_char * 40),
         ("_spans", c_int64 * 2 * MAX_UNTRAINED),  # a ring of the batches that it has taken
         ("note", SharedNote),  # what it tells the others in lockstep with its latest gradients
     )
@@ -122,11 +115,7 @@ class Block(ctypes.Structure):
         ("all_syncs", c_int64),
         ("lockstep_examples", c_int64),  # every worker in lockstep writes the same number here
         ("streams", c_int64),  # whether the data is a stream, of which each rank has its own share
-        ("looked_at", c_int64),  # under torchrun, the latest pass at which a rank took the center
-        ("review_at", c_int64),  # and the pass at which one wants to talk to the others
-        ("pass_limit", c_int64),  # on several machines, the last pass that a rank may yet finish
-        ("parted", c_int64),  # and whether they have stopped talking
-        ("_padding", c_char * 56),
+        ("_padding", c_char * 24),
         # Written by the controller.
         ("changes", c_int64),
         ("halt", c_int64),

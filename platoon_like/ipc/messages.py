@@ -12,7 +12,6 @@ from platoon_like.center.integrity import Finding
 from platoon_like.center.layout import Layout
 from platoon_like.center.passes import Turn
 from platoon_like.center.store import Handle
-from platoon_like.config.machines import Machines
 from platoon_like.config.settings import Settings
 from platoon_like.config.warmup import Evidence
 from platoon_like.errors import Error, UsageError
@@ -313,47 +312,47 @@ class Exited(FromWorker, frozen=True):
     last_words: str
 
 
-class Located(FromWorker, frozen=True):
-    """Under torchrun, as are the next five: the machines that the ranks are on. → None"""
-
-    machines: Machines
+IncidentKind = Literal["note", "switch", "return", "warning"]
 
 
-class Stays(FromWorker, frozen=True):
-    """Why they are with DDP. → None"""
+class Incident(msgspec.Struct, frozen=True):
+    """Something that has changed how the ranks of a DDP script train."""
 
-    reason: str | None  # unless the script has no DDP module
-    for_good: bool
-
-
-class Switched(FromWorker, frozen=True):
-    """They have left it. → None"""
-
+    kind: IncidentKind
     step: int
-    reason: str
-
-
-class Timed(FromWorker, frozen=True):
-    """They have timed enough steps since, and go on. → None"""
-
-    one_bit: bool = False  # the machines have come to send that
-
-
-class Returned(FromWorker, frozen=True):
-    """They have gone back to it, and have closed the center. → None"""
-
-    step: int
-    reason: str
-
-
-class Remark(FromWorker, frozen=True):
-    """A warning for the user. → None"""
-
     text: str
 
 
-class TorchrunEnded(Message, frozen=True):
-    """From the launcher. → None"""
+class Orders(msgspec.Struct, frozen=True):
+    """All that the user has asked of a DDP script's ranks so far."""
+
+    changes: list[dict[str, Any]] = []  # one for each `set`
+    saves: int = 0
+
+
+class RankStatus(Message, frozen=True):
+    """How one rank of a DDP script is doing. → Orders"""
+
+    rank: int
+    ranks: int  # on all machines
+    process: Process
+    device: str
+    steps: int
+    examples: int
+    exchanges: int
+    seconds: float
+    wait_seconds: float
+    sync: Settings
+    rate: float | None  # the optimizer's default
+    step_seconds: tuple[float, float] | None  # as DDP's, and in the chosen bits
+    verdict: list[str]
+    incidents: list[Incident]
+    saves: int  # of those ordered, that it has carried out
+    save_failure: str | None
+
+
+class JobEnded(Message, frozen=True):
+    """From the launcher of a DDP script: its job has ended. → None"""
 
     state: Literal["finished", "interrupted", "failed"]
     reason: str
@@ -394,6 +393,6 @@ Data = Epoch | Compare | ClaimBatch | AwaitBatches
 Validation = OfferValidation | Validated | GetResults
 Training = Round | Data | Validation | FirstStep | Report | GetSettings | Saved
 Command = Status | Valid | Save | Stop | Set | Custom
-News = Located | Stays | Switched | Timed | Returned | Remark
-Launching = Started | Exited | TorchrunEnded
-Request = Launching | Connect | Arrival | Training | Idle | Leave | News | Command
+OfDDP = RankStatus | JobEnded
+Launching = Started | Exited
+Request = Launching | Connect | Arrival | Training | Idle | Leave | OfDDP | Command

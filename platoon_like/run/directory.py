@@ -47,6 +47,7 @@ class RunDir:
         self.command = self.path / "command.json"
         self.summary = self.path / "summary.json"
         self.machines_file = self.path / "machines.json"
+        self.loaded = self.path / ".loaded"  # by a rank that has run launcher/ddp/bootstrap
         self._address = self.path / "controller.json"
         self._lock, self._reserve = self.path / ".lock", self.path / ".reserve"
 

@@ -50,7 +50,7 @@ class WorkerSummary(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class StepSeconds(msgspec.Struct, frozen=True):
-    """How long a step of the slowest rank takes under DDP, and after the ranks have left DDP."""
+    """How long a step takes as DDP's, and in the way that replaced that."""
 
     ddp: float | None = None
     switched: float | None = None
@@ -69,25 +69,11 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     last: Score | None = None
     workers: list[WorkerSummary] = []
     step_seconds: StepSeconds | msgspec.UnsetType = msgspec.UNSET
+    verdict: list[str] | msgspec.UnsetType = msgspec.UNSET  # what the ranks of a DDP script found
 
     @property
     def under_torchrun(self) -> bool:
         return self.step_seconds is not msgspec.UNSET
-
-    @property
-    def speed_up(self) -> str | None:
-        """A sentence that compares a step's time under DDP and after it, once both are known."""
-        if not isinstance(times := self.step_seconds, StepSeconds):
-            return None
-        if not (times.ddp and times.switched):
-            return None
-        when = f"from step {step:,} on" if (step := self.sync.switched_at) else "without it"
-        before, after = (
-            f"{seconds * 1000:,.{int(seconds < 0.1)}f} ms"
-            for seconds in (times.ddp, times.switched)
-        )
-        ratio = times.ddp / times.switched
-        return f"steps took {before} under DDP, and {after} {when}: {ratio:.2f} times as fast"
 
     @property
     def ended(self) -> bool:

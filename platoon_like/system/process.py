@@ -38,10 +38,6 @@ class Process(msgspec.Struct, frozen=True):
         """Whether the process is suspended, as by SIGSTOP."""
         return _stat(self.pid)[:1] == [b"T"]
 
-    def unreaped(self) -> bool:
-        """Whether the process has ended, and its parent has yet to notice."""
-        return _stat(self.pid)[:1] == [b"Z"]
-
     def kill(self, number: signal.Signals = signal.SIGKILL) -> None:
         if self.alive():
             with contextlib.suppress(ProcessLookupError):

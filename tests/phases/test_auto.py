@@ -12,7 +12,7 @@ from torch import nn, optim
 from platoon_like.cli import display
 from platoon_like.cli.report.history import History
 from platoon_like.config import entries, warmup
-from platoon_like.config.resolve import dump, load, resolve, with_defaults
+from platoon_like.config.resolve import dump, load, resolve
 from platoon_like.controller.period import AutoTau
 from platoon_like.errors import UsageError
 from platoon_like.ipc import messages
@@ -111,8 +111,6 @@ def test_a_resume_with_a_file_that_names_no_warm_up_keeps_the_one_that_the_run_h
     assert sim.start(2, file=file).end().state == "finished" and len(switches(sim)) == 1
     saved = sim.run.read_config()
     assert saved.sync.warmup == 0.25
-    assert with_defaults(resolved(), [], {"sync.rule": "auto"}, saved).sync.warmup == 0.25
-    assert with_defaults(resolved(), [], {"sync.rule": "easgd"}, saved).sync.warmup is None
 
 
 def test_a_share_of_no_budget_is_pointed_out(sim):

@@ -17,6 +17,7 @@ LAYERS = [
     {"__init__"},
     {"client"},
     {"launcher"},
+    {"ddp"},
     {"controller", "worker"},
     {"cluster"},
     {"run"},

@@ -99,5 +99,9 @@ encode = _bind(_releasing_gil, "encode", None, c_void_p, c_void_p, c_void_p, c_i
 decode = _bind(
     _releasing_gil, "decode", None, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64
 )
+encode_bytes = _bind(_releasing_gil, "encode_bytes", None, c_void_p, c_void_p, c_int64)
+decode_bytes = _bind(
+    _releasing_gil, "decode_bytes", None, c_void_p, c_int64, c_int64, c_double, c_void_p, c_int64
+)
 add = _bind(_keeping_gil, "add", c_int64, c_void_p, c_int64)
 replace = _bind(_keeping_gil, "replace", c_bool, c_void_p, c_int64, c_int64)

@@ -80,6 +80,7 @@ FOR_EACH_CPU static int update_on_cpu(const Region& s, float& distance) {
 #include "background.h"
 #include "barrier.h"
 #include "bits.h"
+#include "bytes.h"
 
 extern "C" i64 add(i64* word, i64 n) { return __atomic_add_fetch(word, n, __ATOMIC_SEQ_CST); }
 

@@ -38,8 +38,8 @@ def panel(summary: Summary, pace: Pace, columns: int, rows: int, encoding: str) 
     if summary.progress is not None:
         facts.add_row("progress", _progress(summary.progress, pace))
     facts.add_row("sync", f"{summary.sync.rule} {summary.sync}")
-    if summary.speed_up:
-        facts.add_row("speed-up", summary.speed_up)
+    if summary.verdict and not summary.sync.staying:  # else it says the same as the line above
+        facts.add_row("verdict", summary.verdict[0])
     for name, score in _scores(summary):
         facts.add_row(name, score, style="green" if name == "best" else None)
     room = rows - facts.row_count - 1

@@ -19,9 +19,9 @@ def findings(run: History) -> list[str]:
     workers = run.summary.workers
     return [
         *_ending(run),
-        *filter(None, [run.summary.speed_up]),
+        *(run.summary.verdict or ()),
         *_losses(run),
-        *_overheads(workers),
+        *_overheads([] if run.summary.under_torchrun else workers),  # whose verdict has advice
         *_slow_workers(workers),
         *_drift(run),
         *run.warnings,  # a run across sockets among them

@@ -86,7 +86,9 @@ class History:
             case events.WarmedUp():
                 self.incidents.append((event.examples, f"the warm-up ended: {event.sync}"))
             case events.Returned():
-                self.incidents.append((event.examples, f"went back to DDP: {event.reason}"))
+                self.incidents.append(
+                    (event.examples, f"the ranks became equal again: {event.reason}")
+                )
             case events.Set():
                 changes = " ".join(f"{key}={value}" for key, value in event.changes.items())
                 self.incidents.append((event.examples, f"set {changes}"))

@@ -9,7 +9,6 @@ from platoon_like.config import recipe
 from platoon_like.config.machines import Machines
 from platoon_like.config.schema import NEVER, Config, Sync
 from platoon_like.config.settings import DEFAULT_BETA, next_change, settings_at
-from platoon_like.errors import LOCAL_IS_FOR
 from platoon_like.ipc.block import Block
 from platoon_like.ipc.messages import FirstStep
 from platoon_like.run.summary import Summary
@@ -133,7 +132,7 @@ def warnings(config: Config, sync: Sync, scripts: Collection[FirstStep]) -> Iter
     for name in sorted({name for script in scripts for name in script.queues}):
         yield (
             f"a step replaces part of the buffer {name!r}, as in a queue, and exchanges blend the "
-            f"workers' entries; to keep them apart, give local=[{name!r}] to {LOCAL_IS_FOR}"
+            f"workers' entries; to keep them apart, give local=[{name!r}] to attach()"
         )
     if len(rules := {script.rule or "easgd" for script in scripts}) > 1:
         yield f"the workers have different rules: {', '.join(sorted(rules))}"

@@ -76,7 +76,7 @@ class Reporter(Part):
             first, count = machines.rank(0), len(machines.workers)
             ranks = format_ranges(range(first, first + machines.own))
             self.say(f"machine {machines.index} of {count}, with ranks {ranks} of {machines.size}")
-        if config.stop == Stop() and not (config.stops_on_scores or summary.under_torchrun):
+        if config.stop == Stop() and not config.stops_on_scores:
             self.inform("no [stop] is set: the run goes on until its script ends or it is stopped")
         if self._roster.mode is Mode.BY_HAND:
             self.say(f"waiting for workers; start each with {RUN}={self._run}")
@@ -195,7 +195,7 @@ class Reporter(Part):
         if (summary := self._summary()).examples:
             self._plot(summary)
         self._log.event(events.End(summary.state, summary.reason))
-        if summary.sync.staying and not summary.under_torchrun:
+        if summary.sync.staying:
             self.inform(f"the run has not left lockstep, because {summary.sync.staying}")
         if summary.state == "finished":
             self.inform(f"finished ({summary.reason}): {_pace(summary)}")
@@ -212,7 +212,7 @@ class Reporter(Part):
 
     def _plot(self, summary: Summary) -> None:
         self._log.event(events.Progress(summary.examples, summary.seconds, summary.workers))
-        if self._tensorboard and (self._scripts or summary.under_torchrun):
+        if self._tensorboard and self._scripts:
             self._tensorboard.progress(summary)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from torch.distributed.run import get_args_parser
 
 from platoon_like.errors import UsageError
+from platoon_like.launcher.ddp.settings import DDP_RULES_HELP
 
 PROGRAM = "platoon-like torchrun"
 OURS = re.compile(r"--(config|set|rule|alpha|tau|run-dir)(=.*)?|-c(.+)?", re.DOTALL)
@@ -34,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("platoon-like's own options, before the script").add_argument
     add("-c", "--config", type=Path, help="A TOML file; flags override it.")
     add("--set", action="append", metavar="KEY=VALUE", help="As in sync.worth=0. May repeat.")
-    add("--rule", help="auto, which is the default, easgd or allreduce.")
+    add("--rule", help=DDP_RULES_HELP)
     add("--alpha", help="The share of the gap that an exchange closes, 0 to 1.")
     add("--tau", help="Steps between exchanges, or auto.")
     add("--run-dir", type=Path, help="Default: a new one under runs/.")
@@ -42,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _disguised(argument: str) -> str:
+    """A flag of ours as one of torchrun's that also takes a value. Other arguments are kept."""
     if not (flag := OURS.fullmatch(argument)):
         return argument
     return "--role=given" if flag[2] or flag[3] else "--role"

@@ -1,17 +1,15 @@
-"""For a run that chooses its own switch. Rank 0 prints a digest of each case's final weights."""
+"""For a run that makes its own choices. Rank 0 prints a digest of each case's final weights."""
 
-import time
 import zlib
 
 import torch
 import torch.distributed as dist
-from common import RANK, alike, flat, loss_of, network, run, train, wrapped
+from common import RANK, alike, flat, network, run, train, wrapped
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-STEPS = 55  # more than the shortest warm-up
+STEPS = 60
 
 
 def show(model):
@@ -21,29 +19,6 @@ def show(model):
         print(f"weights: {zlib.crc32(data)}")
 
 
-def hooked():
-    """The run then tries to leave, however the timing turns out."""
-    model, optimizer = wrapped()
-    model.register_comm_hook(None, allreduce_hook)
-    return model, optimizer
-
-
-def gradients_that_agree():
-    model, optimizer = wrapped(nn.BatchNorm1d(16))
-    x = torch.arange(32.0).view(8, 4).sin()
-    for _ in range(260):  # so that the run comes to measure more rarely
-        optimizer.zero_grad()
-        (model(x + torch.randn(8, 4) / 100) - 1e4 * x[:, :1]).square().mean().backward()
-        optimizer.step()
-    show(model)
-
-
-def zero():
-    model = DDP(network())
-    train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01), STEPS)
-    show(model)
-
-
 def uneven_inputs():
     model, optimizer = wrapped()
     with model.join():
@@ -51,74 +26,64 @@ def uneven_inputs():
     show(model)
 
 
-def master_weights():
-    model = DDP(network())
-    masters = [p.detach().double().requires_grad_() for p in model.parameters()]
-    optimizer = torch.optim.Adam(masters, 0.01)
-    for _ in range(STEPS):
-        model.zero_grad()
-        loss_of(model).backward()
-        for master, p in zip(masters, model.parameters(), strict=True):
-            master.grad = p.grad.double()
-        optimizer.step()
-        for master, p in zip(masters, model.parameters(), strict=True):
-            p.data.copy_(master)
-    show(model)
-
-
-def weights_that_the_script_moves():
+def a_hook_of_its_own():
     model, optimizer = wrapped()
+    model.register_comm_hook(None, fp16_compress_hook)
+    train(model, optimizer, STEPS)
+    show(model)
+
+
+def a_built_in_hook():
+    model, optimizer = wrapped()
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    train(model, optimizer, STEPS)
+    show(model)
+
+
+def a_private_member_that_is_missing():
+    kept = torch._C._will_engine_execute_node
+    del torch._C._will_engine_execute_node
+    plain()
+    torch._C._will_engine_execute_node = kept
+
+
+def sparse_gradients():
+    model = DDP(nn.Embedding(9, 4, sparse=True))
+    optimizer = torch.optim.SparseAdam(model.parameters())
     for _ in range(STEPS):
-        train(model, optimizer, 1)
-        model.module[0].weight.data.mul_(0.99)
+        optimizer.zero_grad()
+        model(torch.randint(9, (3,))).square().sum().backward()
+        optimizer.step()
     show(model)
 
 
-def an_unknown_gain():
-    model, _ = hooked()
-    train(model, torch.optim.Adadelta(model.parameters()), STEPS)
-    show(model)
-
-
-def a_slow_rank():
-    """The other waits for it as long after a switch as before."""
+def plain():
     model, optimizer = wrapped(nn.BatchNorm1d(16))
-    for _ in range(STEPS):
-        time.sleep(0.05 * RANK)
-        train(model, optimizer, 1)
+    train(model, optimizer, STEPS)
     show(model)
 
 
-def ranks_that_are_slow_in_turn(*middle):
-    """With buffers, they wait in the forward pass."""
-    model, optimizer = wrapped(*middle)
-    for step in range(STEPS + 15):
-        time.sleep(0.03 * (step % 2 == RANK))
-        train(model, optimizer, 1)
-    assert not alike(model.parameters())
-
-
-def ranks_with_buffers_that_are_slow_in_turn():
-    ranks_that_are_slow_in_turn(nn.BatchNorm1d(16))
-
-
-def a_logged_mean():
-    model, optimizer = hooked()
-    for _ in range(STEPS + 60):
-        train(model, optimizer, 1)
-        dist.all_reduce(torch.ones(1))
+def unlike_data():
+    model = DDP(network())
+    optimizer = torch.optim.AdamW(model.parameters(), 0.001)
+    for _ in range(2 * STEPS):
+        optimizer.zero_grad()
+        (model(torch.randn(32, 4)) - 6 * RANK + 3).square().mean().backward()
+        optimizer.step()
+        assert alike(p.grad for p in model.parameters())
 
 
 def noise():
-    """It leaves DDP, and times its steps."""
-    model, optimizer = hooked()
-    train(model, optimizer, STEPS + 15)
-    assert not alike(model.parameters())
-    train(model, optimizer, 60)
-    state = [t for state in optimizer.state.values() for t in state.values()]
-    is_back = alike(model.parameters()), alike(state)
-    if RANK == 0:
-        print(f"equal weights and optimizers: {is_back}")
+    model, optimizer = wrapped()
+    train(model, optimizer, 3 * STEPS)
+    assert alike(model.parameters()) and not alike(p.grad for p in model.parameters())
+
+
+def a_large_model_with_a_small_batch():
+    """With the default settings, the ranks may well try fewer bits."""
+    model = DDP(nn.Sequential(nn.Linear(4, 1000), nn.Linear(1000, 1000), nn.Linear(1000, 1)))
+    train(model, torch.optim.SGD(model.parameters(), 0.001), 200)
+    assert alike(model.parameters()) and flat(model.parameters()).isfinite().all()
 
 
 run(globals())

@@ -56,7 +56,7 @@ def alike(tensors):
 
 
 def run(cases):
-    """Those that the command line names. Each wraps a model of its own, and so has a warm-up."""
+    """Those that the command line names. Each wraps a new model, which starts the rule afresh."""
     has_gpus_enough = DEVICE != "cpu" and torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"])
     dist.init_process_group("nccl" if has_gpus_enough else "gloo")
     for name in sys.argv[1:]:

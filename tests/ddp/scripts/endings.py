@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 def trained():
     model, optimizer = wrapped()
-    train(model, optimizer, 10)
+    train(model, optimizer, 20)
     return model
 
 
@@ -55,8 +55,17 @@ def a_fork_after_the_group_is_gone():
 
 
 def an_early_exit_handler():
-    atexit.register(lambda: print("alike:", alike(model.state_dict().values())))
-    model = trained()
+    atexit.register(lambda: print("alike:", alike(trained().parameters())))
+    trained()
+
+
+def a_second_process_group():
+    trained()
+    dist.barrier()
+    store = dist.FileStore("store", 2)
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=store, rank=RANK, world_size=2)
+    assert alike(trained().parameters())
 
 
 torch.manual_seed(RANK)

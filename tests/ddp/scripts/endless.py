@@ -3,9 +3,6 @@
 A file `fail` makes rank 1 raise, once.
 """
 
-import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -23,7 +20,6 @@ def until_told():
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         print(f"resumed at step {int(saved['optimizer']['state'][0]['step'])}")
-    child = subprocess.Popen(["sleep", "600"], start_new_session=True)
     is_over = torch.zeros(1)
     while not is_over:
         train(model, optimizer, 10)
@@ -36,15 +32,7 @@ def until_told():
             Path("fail").unlink()
             raise RuntimeError("told to fail")
         time.sleep(0.02)
-    child.kill()
     assert alike(model.state_dict().values())
-
-
-def with_no_collective():
-    model, optimizer = wrapped()
-    train(model, optimizer, 70)
-    print(f"process {os.getpid()} trains", flush=True)
-    train(model, optimizer, sys.maxsize)
 
 
 run(globals())

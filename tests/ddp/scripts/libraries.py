@@ -1,6 +1,6 @@
 """A tiny training with each library that the command line names.
 
-Rank 0 prints its loss before and after, and whether the ranks ever had weights of their own.
+Rank 0 prints its loss before and after, and whether the ranks ever had gradients of their own.
 """
 
 import json
@@ -11,18 +11,20 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 ON_CPU = not os.environ.get("ON_GPU")
 STEPS, WORDS = 40, [f"w{i}" for i in range(16)]
-sums = []  # of the weights, at each step
+sums = []  # of the weights and of the gradients, at each step
 
 
-@register_optimizer_step_pre_hook
-def note_weights(optimizer, *_):
-    if (weights := optimizer.param_groups[0])["lr"] != 1e-4 and len(sums) < STEPS // 2:
-        sums.append(sum(float(p.detach().double().sum()) for p in weights["params"]))
+@register_optimizer_step_post_hook
+def note_sums(optimizer, *_):
+    if (group := optimizer.param_groups[0])["lr"] != 1e-4 and len(sums) < STEPS // 2:
+        weights = [p for p in group["params"] if p.grad is not None]
+        pairs = [(p.detach().double().sum(), p.grad.double().sum()) for p in weights]
+        sums.append([float(sum(part)) for part in zip(*pairs, strict=True)])
 
 
 def counting(n):
@@ -257,6 +259,7 @@ for name in sys.argv[1:]:
     losses = globals()[name]()
     dist.all_gather_object(each := [None] * dist.get_world_size(), (sums, losses[1]))
     assert all(after == losses[1] for _, after in each), each
+    assert all([step[0] for step in own] == [step[0] for step in sums] for own, _ in each), name
     results[name] = {"losses": losses, "apart": any(own != sums for own, _ in each)}
 if dist.get_rank() == 0:
     Path("results.json").write_text(json.dumps(results))

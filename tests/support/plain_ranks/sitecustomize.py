@@ -5,6 +5,6 @@ import atexit
 
 @atexit.register
 def await_gloo():
-    from platoon_like.worker.ddp.gloo import await_idle_threads
+    from platoon_like.ddp.gloo import await_idle_threads
 
     await_idle_threads()

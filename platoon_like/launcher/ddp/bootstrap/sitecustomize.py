@@ -1,6 +1,6 @@
-"""Python runs this as each rank starts, since `platoon-like torchrun` has put it on the path.
+"""Python runs this as each rank starts, since our launcher has put it on PYTHONPATH.
 
-So the script is started exactly as torchrun would start it. It may also set variables before it
+So the script is started exactly as its own launcher would. It may also set variables before it
 imports PyTorch, since nothing of ours is imported until it makes an optimizer or a DDP module.
 """
 
@@ -9,11 +9,17 @@ import contextlib
 import functools
 import importlib.machinery
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+PR_SET_PDEATHSIG, SIGKILL = 1, 9
+
+_config, _run, _launcher = (
+    os.environ.get(f"_PLATOON_LIKE_DDP_{name}", "") for name in ("CONFIG", "RUN", "LAUNCHER")
+)
 _at_exit = contextlib.ExitStack()
 atexit.register(_at_exit.close)  # now, so that it follows the script's handlers, which may save
 
@@ -48,7 +54,7 @@ def _install_at_first_use(classes: list[Any]) -> None:
             if not waiting:  # another library has wrapped this in turn
                 return constructors[owner](*args, **kwargs)  # type: ignore[no-any-return]
             waiting.clear()
-            importlib.import_module("platoon_like.worker.ddp.hooks").install(_at_exit)
+            importlib.import_module("platoon_like.ddp.patches").install(_at_exit, _config, _run)
             return owner.__init__(*args, **kwargs)  # type: ignore[no-any-return]
 
         return construct
@@ -64,6 +70,11 @@ def _run_the_one_that_this_hides() -> None:
         spec.loader.exec_module(module)
 
 
-if importlib.util.find_spec("platoon_like"):  # a wrapper may start another Python
+if _launcher == str(os.getppid()):  # no rank outlives a launcher that is killed
+    importlib.import_module("ctypes").CDLL(None).prctl(PR_SET_PDEATHSIG, SIGKILL)
+if _config and importlib.util.find_spec("platoon_like"):  # a wrapper may start another Python
     sys.meta_path.insert(0, AfterTorch())
+    if _run and "RANK" in os.environ:
+        with contextlib.suppress(OSError):
+            Path(_run, ".loaded").touch()
 _run_the_one_that_this_hides()

@@ -1,0 +1,303 @@
+"""`auto` and `easgd` after the switch: each rank steps its own optimizer on private weights.
+
+Those stand in the model only within a forward pass, a backward pass and an optimizer's step.
+At all other times the script has the center, which is equal in all ranks.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from statistics import fmean
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+from torch.optim import Optimizer
+
+from platoon_like.config.settings import settings_at
+from platoon_like.ddp import signals
+from platoon_like.ddp.devices import LAG, Mark
+from platoon_like.ddp.equal import Equal
+from platoon_like.ddp.exchange import WHOLE, Exchange, pieces_of
+from platoon_like.ddp.mean import Mean
+from platoon_like.ddp.optimizers import WRITES, Optimizers, checksums, equalize, raised_rate
+from platoon_like.ddp.peers import Steps, wait
+from platoon_like.ddp.rule import Rule, Run, Scope
+from platoon_like.ddp.timer import Step, least_wait
+from platoon_like.ddp.tuning import Tuning
+from platoon_like.ddp.wrapped import Wrapped
+from platoon_like.errors import Error
+
+FIRST_REVIEW, LONGEST_REVIEW = 4, 32  # steps between two reviews, which double
+NOT_FINITE = "a rank's step has made NaN or infinity"
+UNEQUAL = "the script has written different weights in different ranks"
+NEW_OPTIMIZER = "the script has begun to use another optimizer"
+SKIPPED = (
+    "the ranks have skipped different steps; a schedule that counts steps would now give them "
+    "different rates, and so different weights"
+)
+
+
+class ElasticNote(msgspec.Struct, array_like=True):
+    """What a rank brings to a review."""
+
+    obstacle: str | None
+    checksum: int  # of the center
+    steps: list[Step]
+    mean_seconds: float | None  # that an exchange has lately taken in the background
+    examples: int
+    change: dict[str, Any] | None
+
+
+class Elastic(Rule):
+    """Under `auto`, gradients are divided by √p, which gives them and Adam's state DDP's size.
+    The learning rate is then multiplied by √p, the **rate factor**.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        modules: list[Wrapped],
+        parameters: list[nn.Parameter],
+        optimizers: Optimizers,
+        reason: str,
+        scales_loss: bool,
+        warm_up_again: Callable[[Run], Rule],
+    ) -> None:
+        self._run, self._status, peers = run, run.status, run.peers
+        self._modules, self._parameters, self._optimizers = modules, parameters, optimizers
+        self._scales_loss, self._warm_up_again = scales_loss, warm_up_again
+        self._exchanges = [
+            Exchange(piece, Mean(peers.own_group, peers.machines, peers.device, True), peers.size)
+            for piece in pieces_of(parameters)
+        ]
+        self._rate_factor = math.sqrt(peers.size) if run.config.sync.rule == "auto" else 1.0
+        self._tuning = Tuning(run.config.cluster.bits, peers.size)
+        self._alpha, self._tau, self._lag = 1.0, 1, 1  # a mean is awaited in its `lag`-th step
+        self._since_sent = 0
+        self._steps_of: dict[Optimizer, int] = {}
+        self._spans: list[tuple[Mark, Mark]] = []  # of the exchanges since the latest review
+        self._is_private = False
+        self._reviews = self._review()
+        self._status.switched_at = self._status.steps
+        self._apply_settings()
+        self._status.announce(f"leaving DDP, because {reason}{self._raised()}", "switch")
+        self._scale_gradients(1 / self._rate_factor)
+        optimizers.scale_momentum(1 / self._rate_factor)
+        signals.wrap_handlers()
+        _save_checkpoints_from_one_rank()
+
+    def forward(self, trains: bool) -> Scope:
+        if not trains or self._is_private:
+            return super().forward(trains)
+        signals.wrap_handlers()
+        for exchange in self._exchanges:
+            exchange.weights.follow_center()
+        return self._private()
+
+    @contextlib.contextmanager
+    def backward(self, accumulates: bool) -> Iterator[None]:
+        """Gradients that it adds to are at their full size meanwhile."""
+        factor = self._rate_factor if accumulates else 1
+        with self._private():
+            self._scale_gradients(factor)
+            try:
+                yield
+            finally:
+                self._scale_gradients(1 / factor)
+
+    @contextlib.contextmanager
+    def optimizer_step(self, optimizer: Optimizer) -> Iterator[None]:
+        if not self._optimizers.trains(optimizer):
+            yield
+            return
+        self._steps_of[optimizer] = self._steps_of.get(optimizer, 0) + 1
+        watching = self._optimizers.watching_step(optimizer)
+        with watching, self._private(), raised_rate(optimizer, self._rate_factor):
+            yield
+
+    def average(self, wrapped: Wrapped, bucket: dist.GradBucket) -> Future[Tensor]:
+        """Gradients stay the rank's own. Only an overflow is shared, so that all skip that step."""
+        if wrapped not in self._modules:
+            return super().average(wrapped, bucket)
+        gradients, own = bucket.buffer(), Future[Tensor]()
+        if not self._scales_loss:
+            own.set_result(gradients)
+            return own
+        overflow = gradients.sum(dtype=torch.float32).mul_(0)[None]  # 0, or NaN
+        work: Any = dist.all_reduce(overflow, group=wrapped.group, async_op=True)
+        shared: Future[list[Tensor]] = work.get_future()
+        return shared.then(lambda done: gradients.add_(done.value()[0]))
+
+    def begin_averaging(self) -> None:
+        """An exchange begins as soon as all ranks are sure to take part, and runs beside the
+        backward pass. To begin it at the end of that costs eight ranks a sixth more examples.
+        """
+        if self._since_sent >= self._tau:
+            self._start_exchange(self._tuning.bits, self._alpha)
+
+    def await_mean(self) -> None:
+        self.begin_averaging()
+        self._since_sent += 1
+        if self._since_sent >= self._lag:
+            self._finish_exchange()
+
+    def end_step(self) -> Rule:
+        try:
+            next(self._reviews)
+        except StopIteration as ended:
+            self.stop()
+            self._status.announce(f"going back to equal ranks, because {ended.value}", "return")
+            if ended.value == NEW_OPTIMIZER:
+                return self._warm_up_again(self._run)
+            self._status.why_equal = f"{ended.value} at step {self._status.steps:,}"
+            return Equal(self._run)
+        self._optimizers.end_backward()
+        return self
+
+    def stop(self) -> None:
+        """The center takes all that is still private. All ranks then get the mean of their
+        gradients, and rank 0's weights and optimizer state.
+        """
+        peers = self._run.peers
+        self._reviews.close()
+        self.begin_averaging()  # as another rank may have, in a backward pass that then raised
+        self._start_exchange(WHOLE, alpha=1.0)
+        self._finish_exchange()
+        self._exchanges.clear()
+        self._scale_gradients(self._rate_factor / peers.size)
+        with signals.held_back():
+            for parameter in self._parameters:
+                peers.take_rank_0s(parameter)
+                peers.sum(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+            equalize(list(self._steps_of), peers)
+        if len(set(peers.compare_now(sum(self._steps_of.values())))) > 1:
+            self._status.announce(SKIPPED, "warning")
+
+    def capture(self) -> None:
+        raise Error(
+            "a step that is captured in a CUDA graph after the switch would never be averaged; "
+            "capture it in the first steps, or run with --rule equal"
+        )
+
+    @contextlib.contextmanager
+    def _private(self) -> Iterator[None]:
+        if self._is_private:
+            yield
+            return
+        with signals.held_back(), contextlib.ExitStack() as held:
+            held.callback(torch.clear_autocast_cache)  # which may hold casts of private weights
+            held.callback(setattr, self, "_is_private", False)
+            self._is_private = True
+            for exchange in self._exchanges:
+                held.enter_context(exchange.weights.in_use())
+            yield
+
+    def _scale_gradients(self, factor: float) -> None:
+        if factor != 1 and (given := [p.grad.data for p in self._parameters if p.grad is not None]):
+            torch._foreach_mul_(given, factor)
+
+    def _start_exchange(self, bits: int, alpha: float) -> None:
+        self._finish_exchange()
+        self._since_sent = 0
+        self._status.exchanges += 1
+        for exchange in self._exchanges:
+            exchange.start(bits, alpha)
+
+    def _finish_exchange(self) -> None:
+        with signals.held_back():
+            spans = [exchange.finish() for exchange in self._exchanges]
+        if spans[0] and spans[-1]:
+            self._spans.append((spans[0][0], spans[-1][1]))
+
+    def _review(self) -> Steps[str]:
+        """Tune the exchanges now and then. It comes to a reason for going back to `equal`."""
+        run, steps = self._run, FIRST_REVIEW
+        while True:
+            self._optimizers.watch_for_writes()
+            yield from wait(steps)
+            notes = yield from self._compare_notes(steps)
+            if obstacle := next((note.obstacle for note in notes if note.obstacle), None):
+                return obstacle
+            if any(note.checksum != notes[0].checksum for note in notes):
+                return UNEQUAL
+            run.adopt(note.change for note in notes)
+            self._status.all_examples = sum(note.examples for note in notes)
+            self._tune(notes)
+            self._spans.clear()  # whose bits may no longer hold
+            steps = FIRST_REVIEW if self._tuning.is_trying else min(2 * steps, LONGEST_REVIEW)
+            self._apply_settings()
+
+    def _compare_notes(self, steps: int) -> Steps[list[ElasticNote]]:
+        run, status, device = self._run, self._status, self._run.peers.device
+        sums = torch.stack([exchange.weights.offset_sums for exchange in self._exchanges])
+        figures = checksums(self._parameters).sum(), sums.isfinite().all(), self._optimizers.written
+        read = device.download(torch.stack([figure.long() for figure in figures]))
+        spans, self._spans = self._spans, []
+        yield from wait(max(LAG, self._lag))
+        checksum, is_finite, is_written = read().tolist()
+        if not all(map(self._optimizers.knows, self._steps_of)):
+            obstacle: str | None = NEW_OPTIMIZER
+        else:
+            obstacle = (
+                WRITES if is_written else self._optimizers.obstacle() if is_finite else NOT_FINITE
+            )
+        note = ElasticNote(
+            obstacle=obstacle,
+            checksum=checksum,
+            steps=run.timer.latest(steps),
+            mean_seconds=fmean(device.seconds(*span) for span in spans) if spans else None,
+            examples=status.examples,
+            change=status.changes.popleft() if status.changes else None,
+        )
+        return (yield from run.peers.compare(note, max(LAG, self._lag)))
+
+    def _tune(self, notes: list[ElasticNote]) -> None:
+        """A mean also waits for the others. No period helps with a rank that is always last."""
+        if means := [note.mean_seconds for note in notes if note.mean_seconds]:
+            each_rank = [note.steps for note in notes]
+            steps = [step for own in each_rank for step in own]
+            computing = fmean(step.whole - step.wait for step in steps)
+            before_it = fmean(step.whole - step.backward for step in steps)
+            self._tuning.take((before_it + min(means)) / computing, least_wait(each_rank))
+
+    def _apply_settings(self) -> None:
+        run, status, bits = self._run, self._status, self._tuning.bits
+        status.measured_tau = self._tuning.tau
+        now = settings_at(
+            run.config.sync, status.all_examples, run.peers.size, status.rate, status.measured_tau
+        )
+        every = run.config.cluster.every if len(set(run.peers.machines)) > 1 else 1
+        self._alpha, self._tau = now.alpha or 0.0, max(now.tau, every)
+        self._lag = math.ceil(min(self._tau, self._tuning.steps_for_a_mean + 1))
+        lacking = self._tau + self._lag - 1
+        status.elastic_lines = [
+            f"the ranks left DDP at step {status.switched_at:,}{self._raised()}; they exchanged "
+            f"{bits} bit{'s' * (bits > 1)} a weight at tau={self._tau}, so the weights "
+            f"lack {f'up to {lacking} last steps' if lacking > 1 else 'the last step'}"
+        ]
+
+    def _raised(self) -> str:
+        factor = self._rate_factor
+        return f", with the learning rate raised {factor:.2f} times" if factor != 1 else ""
+
+
+@functools.cache
+def _save_checkpoints_from_one_rank() -> None:
+    """`torch.distributed.checkpoint` takes each tensor that all ranks have from any one of them.
+    It would pair one rank's first moments with another's second, so make it take all from one.
+    """
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+
+    create = DefaultSavePlanner.create_global_plan
+
+    @functools.wraps(create)
+    def from_the_lowest_rank(planner: Any, all_plans: Any) -> Any:
+        planner.dedup_save_to_lowest_rank = True
+        return create(planner, all_plans)
+
+    DefaultSavePlanner.create_global_plan = from_the_lowest_rank  # type: ignore[method-assign, assignment]

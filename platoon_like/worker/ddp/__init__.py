@@ -1,1 +1,0 @@
-"""A rank of `platoon-like torchrun`: an unchanged script, under real DDP."""
