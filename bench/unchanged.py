@@ -1,122 +1,95 @@
-"""workers/gpt_ddp.py under torchrun and under `platoon-like torchrun`, in turns.
+"""What our code adds to a step of workers/gpt_ddp.py, and to its start: python bench/unchanged.py
 
-python bench/unchanged.py PART, where a part is examples, steps or start. The rates are DDP's best
-in bench/compare, which trains the same model.
+All the jobs are alive at once, and take turns of a few steps. So a noisy host slows all alike.
+Arguments, such as --batch-size 64, go to the script.
 """
 
-import json
-import math
+import contextlib
 import os
-import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 SOURCE = (Path(__file__).parent.parent / "workers/gpt_ddp.py").read_text()
+BLOCK, TURNS, UNTIMED_TURNS, STARTS = 10, 80, 5, 5
 LAST_LINE = "    scheduler.step()\n"
-LOOKING = SOURCE.replace(LAST_LINE, f"{LAST_LINE}    model.state_dict()\n")
-RATES, STEPS, SHORTER, LONGER = {2: 0.002, 4: 0.004}, 700, 0.7, 1.4
-TUNING_SEED, SEEDS, TURNS = 0, (4, 5, 6), 5
-TORCHRUN, OURS = "-m torch.distributed.run", "-m platoon_like torchrun --run-dir run"
-BY_NOISE = f"{OURS} --set sync.worth=0"
-
-
-class Result(NamedTuple):
-    loss: float
-    step_seconds: float
-    whole_seconds: float
-    switched_at: int | None
-    last_line: str
-
-
-def train(
-    command: str, ranks: int = 2, seed: int = SEEDS[0], steps: int = STEPS, source: str = SOURCE
-) -> Result:
-    flags = f"--standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
-    line = f"{command} {flags} train.py --lr {RATES[ranks]} --seed {seed} --steps {steps}"
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "train.py").write_text(source)
+TAKING_TURNS = f"""{LAST_LINE}
+    if _ % {BLOCK} == {BLOCK - 1}:
+        dist.barrier()
+        if rank == 0:
+            print(time.perf_counter() - began, flush=True)
+            input()
+        dist.barrier()
         began = time.perf_counter()
-        done = subprocess.run(
-            [sys.executable, *line.split()], cwd=folder, capture_output=True, text=True
-        )
-        whole, summary = time.perf_counter() - began, Path(folder, "run/summary.json")
-        if not (found := re.search(r"loss (\S+) .* after (\S+) s", done.stdout)):
-            sys.exit(f"{line} failed:\n{done.stderr}")
-        switch = (
-            json.loads(summary.read_text())["sync"]["switched_at"] if summary.exists() else None
-        )
-    last_line = "".join(done.stderr.splitlines()[-1:])
-    result = Result(float(found[1]), float(found[2]) / steps, whole, switch, last_line)
-    print(f"{line}: {result}", file=sys.stderr)
-    return result
+        model.require_backward_grad_sync = not os.environ["ALONE"]
+"""
+TORCHRUN, OURS = "-m torch.distributed.run", "-m platoon_like torchrun"
+ALONE = "no communication"
+WAYS = {
+    "torchrun": TORCHRUN,
+    ALONE: TORCHRUN,
+    "staying with DDP": f"{OURS} --set sync.worth=1",
+    "as DDP, through our hook": f"{OURS} --set sync.bits=32 --set sync.warmup=1e15",
+    "8 bits": f"{OURS} --set sync.bits=8",
+    "auto, after the switch": f"{OURS} --set sync.warmup=1 --tau 1",
+}
 
 
-def spread(values: Iterable[float], form: str = ".2f") -> str:
-    least, *_, most = each = sorted(values)
-    return f"{statistics.median(each):{form}} ({least:{form}} to {most:{form}})"
+def command(way: str, steps: int) -> list[str]:
+    flags = f"--standalone --local-addr 127.0.0.1 --nproc-per-node 2 train.py --steps {steps}"
+    return [sys.executable, *WAYS[way].split(), *flags.split(), *sys.argv[1:]]
 
 
-def examples() -> None:
-    """As in bench/compare, DDP's slope on another seed turns a difference in loss into examples."""
-    print("| Ranks | Script | torchrun's loss | Ours | Examples, over torchrun's | Switch |")
-    for ranks in RATES:
-        short, long = (
-            train(TORCHRUN, ranks, TUNING_SEED, round(share * STEPS)) for share in (SHORTER, LONGER)
-        )
-        slope = (short.loss - long.loss) / math.log(LONGER / SHORTER)
-        theirs = statistics.fmean(train(TORCHRUN, ranks, seed).loss for seed in SEEDS)
-        for name, source in [("as it is", SOURCE), ("looking", LOOKING)][: 2 if ranks == 2 else 1]:
-            results = [train(BY_NOISE, ranks, seed, source=source) for seed in SEEDS]
-            ours = statistics.fmean(result.loss for result in results)
-            switch = spread((result.switched_at or STEPS for result in results), ".0f")
-            stretch = math.exp((ours - theirs) / slope)
-            print(f"| {ranks} | {name} | {theirs:.3f} | {ours:.3f} | {stretch:.2f} | {switch} |")
+def time_turns() -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {way: [] for way in WAYS}
+    with contextlib.ExitStack() as held:
+        jobs = {}
+        for way in WAYS:
+            env = os.environ | {"ALONE": "1" * (way == ALONE)}
+            pipes = {
+                "stdin": subprocess.PIPE,
+                "stdout": subprocess.PIPE,
+                "stderr": subprocess.DEVNULL,
+            }
+            job = subprocess.Popen(command(way, BLOCK * (TURNS + 1)), env=env, bufsize=0, **pipes)  # type: ignore[call-overload]
+            jobs[way] = held.enter_context(job)
+            job.stdout.readline()
+        for _ in range(TURNS):
+            for way, job in jobs.items():
+                job.stdin.write(b"\n")
+                seconds[way].append(float(job.stdout.readline()) / BLOCK)
+        for job in jobs.values():
+            job.communicate(b"\n")
+    return {way: own[UNTIMED_TURNS:] for way, own in seconds.items()}
 
 
-def steps() -> None:
-    """Each is timed from its 100th step. Ranks with equal batches agree, and so keep measuring."""
-
-    def timed(command: str, source: str = SOURCE, then: str = "pass") -> float:
-        at_100 = f"    if _ == 99: dist.barrier(); began = time.perf_counter(); {then}\n"
-        source = source.replace(LAST_LINE, LAST_LINE + at_100)
-        source = source.replace("model.eval()", "dist.barrier(); model.eval()")
-        return train(command, steps=300, source=source).step_seconds
-
-    agreeing = SOURCE.replace("args.seed * ranks + rank", "args.seed")
-    ways: dict[str, Callable[[], float]] = {
-        "allreduce": lambda: timed(f"{OURS} --rule allreduce"),
-        "torchrun": lambda: timed(TORCHRUN),
-        "measuring": lambda: timed(OURS, agreeing),
-        "switched": lambda: timed(f"{OURS} --set sync.warmup=1"),
-        "no communication": lambda: timed(
-            TORCHRUN, then="model.require_backward_grad_sync = False"
-        ),
-    }
-    turns = [{name: way() for name, way in ways.items()} for _ in range(TURNS)]
-    for ours, theirs in [
-        ("allreduce", "torchrun"),
-        ("measuring", "torchrun"),
-        ("switched", "torchrun"),
-        ("switched", "no communication"),
-    ]:
-        print(f"{ours} over {theirs}: {spread(turn[ours] / turn[theirs] for turn in turns)}")
+def time_a_start(way: str) -> float:
+    began = time.perf_counter()
+    subprocess.run(command(way, 1), capture_output=True, check=True)
+    return time.perf_counter() - began
 
 
-def start() -> None:
-    added = (
-        train(OURS, steps=1).whole_seconds - train(TORCHRUN, steps=1).whole_seconds
-        for _ in range(TURNS)
-    )
-    print(f"seconds added to a whole command: {spread(added)}")
+def quartiles(values: Iterable[float]) -> str:
+    low, median, high = statistics.quantiles(values)
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
+def main() -> None:
+    os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    Path("train.py").write_text(SOURCE.replace(LAST_LINE, TAKING_TURNS))
+    seconds = time_turns()
+    print(f"| A step | ms | Over torchrun's | Over one with {ALONE} |")
+    for way, own in seconds.items():
+        ratios = (quartiles(map(float.__truediv__, own, seconds[w])) for w in ("torchrun", ALONE))
+        print(f"| {way} | {1000 * statistics.fmean(own):.1f} | {' | '.join(ratios)} |")
+    added = (time_a_start("staying with DDP") - time_a_start("torchrun") for _ in range(STARTS))
+    print(f"seconds added to a whole command: {quartiles(added)}")
 
 
 if __name__ == "__main__":
-    os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    parts = {part.__name__: part for part in (examples, steps, start)}
-    parts.get("".join(sys.argv[1:]), lambda: sys.exit(__doc__))()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        main()

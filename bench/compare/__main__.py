@@ -5,20 +5,25 @@ that after a change to the code.
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import starmap
 from pathlib import Path
+from typing import TypeVar
 
 import cluster
 import parity
 import period
 import race
 import rules
+import unchanged_examples
 from cluster_crews import ClusterCrews
 from crews import Crews
 from tables import table
 
 from platoon_like.hardware.devices import default_devices
 from platoon_like.hardware.driver import gpu_count
+
+Case = TypeVar("Case", parity.Case, unchanged_examples.Case)
 
 
 def time_to_the_loss(arguments: argparse.Namespace) -> None:
@@ -37,11 +42,20 @@ def time_to_the_loss(arguments: argparse.Namespace) -> None:
 
 
 def examples_to_the_loss(arguments: argparse.Namespace) -> None:
-    print(table(parity.HEAD, _rows(arguments, arguments.tasks, parity.row)))
+    print(
+        table(parity.HEAD, starmap(parity.row, _chosen(arguments, arguments.tasks, parity.CASES)))
+    )
+
+
+def examples_of_an_unchanged_script(arguments: argparse.Namespace) -> None:
+    cases = _chosen(arguments, arguments.tasks, unchanged_examples.CASES)
+    rows = (row for crews, case in cases for row in unchanged_examples.rows(crews, case))
+    print(table(unchanged_examples.HEAD, rows))
 
 
 def cost_of_the_period(arguments: argparse.Namespace) -> None:
-    print(table(period.HEAD, _rows(arguments, arguments.tasks or ["GPT"], period.row)))
+    cases = _chosen(arguments, arguments.tasks or ["GPT"], parity.CASES)
+    print(table(period.HEAD, starmap(period.row, cases)))
 
 
 def other_rules(arguments: argparse.Namespace) -> None:
@@ -56,28 +70,27 @@ def other_rules(arguments: argparse.Namespace) -> None:
 def across_a_slow_link(arguments: argparse.Namespace) -> None:
     if arguments.workers in (None, 2):
         with ClusterCrews(arguments.folder, ["cpu"] * 2, None) as crews:
-            for report in cluster.race(crews):
+            for report in cluster.race(crews, arguments.against):
                 print(report, flush=True)
     if arguments.workers in (None, 4):
         with ClusterCrews(arguments.folder, ["cpu"] * 4, None) as crews:
             print(cluster.shapes(crews))
 
 
-def _rows(
-    arguments: argparse.Namespace,
-    names: list[str] | None,
-    row: Callable[[Crews, parity.Case], list[str]],
-) -> Iterator[list[str]]:
-    for case in parity.CASES:
+def _chosen(
+    arguments: argparse.Namespace, names: list[str] | None, cases: list[Case]
+) -> Iterator[tuple[Crews, Case]]:
+    for case in cases:
         if case.name in (names or [case.name]) and arguments.workers in (None, case.workers):
             data = arguments.fashion if case.name == "Fashion-MNIST" else None
             with Crews(arguments.folder, ["cpu"] * case.workers, data) as crews:
-                yield row(crews, case)
+                yield crews, case
 
 
 PARTS = {
     "time": time_to_the_loss,
     "examples": examples_to_the_loss,
+    "unchanged": examples_of_an_unchanged_script,
     "period": cost_of_the_period,
     "rules": other_rules,
     "machines": across_a_slow_link,
@@ -92,6 +105,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--workers", type=int, help="for time, the default is one a GPU, or two on the CPU")
     add("--corpus", help="sentence pairs for workers/translate.py")
     add("--fashion", help="the folder of Fashion-MNIST, if it is not Debian's")
+    add("--against", metavar="PYTHON", help="for machines: race the --rule auto that it has too")
     add("--folder", type=Path, default="runs/compare", help="for the outcomes")
     arguments = parser.parse_args()
     known = race.TASKS if arguments.part == "time" else {case.name: case for case in parity.CASES}

@@ -15,7 +15,6 @@ class Baseline(NamedTuple):
     """From the tuning seed."""
 
     trial: Trial
-    loss: float
     slope: float  # how far the loss falls when the logarithm of the budget grows by 1
 
     def stretch(self, excess: float) -> float:
@@ -35,8 +34,13 @@ def tuned_ddp(crews: Crews, task: Task, workers: int) -> Baseline:
     place = 0
     while step := min((0, -1, 1), key=lambda step: crews.run(at(place + step)).loss):
         place += step
-    shorter, longer = (crews.run(replace(at(place), stretch=s)).loss for s in (SHORTER, LONGER))
+    return ddp_at(crews, at(place))
+
+
+def ddp_at(crews: Crews, trial: Trial) -> Baseline:
+    """For a trial whose rate is known to be DDP's best."""
+    shorter, longer = (crews.run(replace(trial, stretch=s)).loss for s in (SHORTER, LONGER))
     slope = (shorter - longer) / math.log(LONGER / SHORTER)
     if not 0 < slope < math.inf:
         sys.exit(f"DDP's loss does not fall with its budget: {shorter:.3f}, then {longer:.3f}")
-    return Baseline(at(place), crews.run(at(place)).loss, slope)
+    return Baseline(trial, slope)

@@ -4,43 +4,62 @@ import statistics
 from collections.abc import Iterator
 
 import tuning
-from baseline import Baseline, tuned_ddp
+from baseline import Baseline, ddp_at
 from crews import Crews
 from msgspec.structs import replace
 from tables import spread, table
-from trials import DDP, GPT, POWER_SGD, SEEDS, UNCHANGED, Link, Outcome, Trial, mean_loss
+from trials import (
+    BF16_DDP,
+    BIG_BATCH,
+    DDP,
+    ELASTIC,
+    EQUAL,
+    GPT,
+    SEEDS,
+    UNCHANGED,
+    Link,
+    Outcome,
+    Trial,
+    mean_loss,
+)
 
-SLOW, DISTANT = Link(mbit=70), Link(mbit=70, delay_ms=20)
-BOTH_WAYS = ("auto", UNCHANGED)
+DELAY_MS, LINK_STEPS = 20, 3  # the link takes so many steps' time, which leaves DDP a quarter
+WAYS = (*UNCHANGED, "auto")
 SHORT = 0.2  # of the budget, which is enough for DDP's pace and bytes
-BY_NOISE = (("sync.worth", 0),)
-HEAD = ["method", "examples", "bytes", "pace", "seconds", "over DDP's"]
+ON_TIME = (BF16_DDP, EQUAL)  # whose every step waits for the link
+HEAD = ["method", "examples", "bytes", "seconds", "over DDP's"]
 SHAPES_HEAD = ["machines", "workers each", "method", "examples", "bytes"]
 
 
-def race(crews: Crews) -> Iterator[str]:
+def race(crews: Crews, other_python: str | None) -> Iterator[str]:
     """Each machine has one worker, so that two cores are enough."""
-    baseline = tuned_ddp(crews, replace(GPT, eta=0.002), 2)
-    ddp = replace(baseline.trial, method=DDP, machines=2, link=SLOW)
+    baseline = ddp_at(crews, Trial(replace(GPT, eta=0.002), BIG_BATCH, 2, 0.002))
+    unlimited = crews.run(ddp := replace(baseline.trial, method=DDP, machines=2, stretch=SHORT))
+    mbit = round(_bytes_a_step(unlimited) / 2 * 8e-6 * _pace(unlimited) / LINK_STEPS, -1)
+    ddp = replace(ddp, stretch=1.0, link=Link(mbit))
     warmup = tuning.warmup_steps(crews, replace(ddp, method="auto", link=Link()))
     power_sgd = tuning.fitted(crews, baseline, tuning.power_sgd(crews, baseline, ddp, warmup))
-    for link in (SLOW, DISTANT):
+    for link in (Link(mbit), Link(mbit, DELAY_MS)):
         ddp = replace(ddp, link=link)
         post_local = tuning.post_local(crews, baseline, ddp, warmup, tau=32)
-        trials = [ddp, replace(power_sgd, link=link), tuning.fitted(crews, baseline, post_local)]
-        trials += [replace(ddp, method=way) for way in BOTH_WAYS]
+        trials = [ddp, replace(ddp, method=BF16_DDP)]
+        trials += [power_sgd] * (not link.delay_ms)  # its three rounds a step suit no delay
+        trials += [tuning.fitted(crews, baseline, post_local)]
+        trials += [replace(ddp, method=way) for way in WAYS]
+        trials += [replace(ddp, method=ELASTIC, python=other_python)] * bool(other_python)
         outcomes = _in_turns(crews, trials)
         rows = [_row(crews, baseline, each, outcomes[ddp][0]) for each in outcomes.values()]
-        yield f"{link}\n\n{table(HEAD, rows)}"
+        pace = _pace(outcomes[ddp][0]) / _pace(unlimited)
+        yield f"{link}, which leaves DDP {pace:.2f} of its pace\n\n{table(HEAD, rows)}"
 
 
 def shapes(crews: Crews) -> str:
     """Four workers share the cores, so their timing means nothing."""
-    baseline, rows = tuned_ddp(crews, GPT, 4), []
+    baseline, rows = ddp_at(crews, Trial(GPT, BIG_BATCH, 4, GPT.eta)), []
     for machines in (2, 4):
-        ddp = replace(baseline.trial, method=DDP, machines=machines, link=SLOW)
+        ddp = replace(baseline.trial, method=DDP, machines=machines, link=Link(mbit=70))
         theirs = _bytes_a_step(crews.run(replace(ddp, stretch=SHORT)))
-        for way in BOTH_WAYS:
+        for way in WAYS:
             outcomes = [crews.run(replace(ddp, method=way, seed=seed)) for seed in SEEDS]
             figures = f"{_examples(crews, baseline, outcomes):.2f}", _bytes(outcomes, theirs)
             rows.append([f"{machines}", f"{4 // machines}", way, *figures])
@@ -52,31 +71,21 @@ def _in_turns(crews: Crews, trials: list[Trial]) -> dict[Trial, list[Outcome]]:
     outcomes: dict[Trial, list[Outcome]] = {trial: [] for trial in trials}
     for seed in SEEDS:
         for trial, own in outcomes.items():
-            is_known = trial.method == DDP or (trial.method, trial.link) == (POWER_SGD, DISTANT)
+            is_known = trial.method == DDP or (trial.link.delay_ms and trial.method in ON_TIME)
             if not (own and is_known):
                 own.append(crews.run(replace(trial, seed=seed)))
-                if trial.link == SLOW:
-                    crews.run(_on_a_fast_link(own[-1].trial))
     return outcomes
 
 
 def _row(crews: Crews, baseline: Baseline, outcomes: list[Outcome], ddp: Outcome) -> list[str]:
-    """Bytes and pace are after the warm-up. Seconds are corrected for a budget that misses."""
+    """Bytes are after the warm-up. Seconds are corrected for a budget that misses."""
     trial, examples = outcomes[0].trial, _examples(crews, baseline, outcomes)
     seconds = [outcome.seconds * examples / trial.stretch for outcome in outcomes]
-    paces = (_pace(o) / _pace(crews.run(_on_a_fast_link(o.trial))) for o in outcomes)
     return [
         *(trial.name, f"{examples:.2f}", _bytes(outcomes, _bytes_a_step(ddp))),
-        *(spread(paces, ".2f") if trial.link == SLOW else "", f"{statistics.median(seconds):.1f}"),
+        f"{statistics.median(seconds):.1f}",
         spread((own / ddp.seconds for own in seconds), ".2f"),
     ]
-
-
-def _on_a_fast_link(trial: Trial) -> Trial:
-    """For the pace after its warm-up. Ours might not find it worth leaving that."""
-    if trial.method in BOTH_WAYS:
-        return replace(trial, link=Link(), settings=BY_NOISE)
-    return replace(trial, link=Link(), stretch=2 * SHORT)
 
 
 def _examples(crews: Crews, baseline: Baseline, outcomes: list[Outcome]) -> float:

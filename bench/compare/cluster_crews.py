@@ -1,8 +1,6 @@
 """Trials on several machines, which are network namespaces with a torchrun agent each."""
 
-import sys
-
-from crews import RUNNER, Crew, Crews, flags_for, outcome_of
+from crews import RUNNER, Crew, Crews, flags_for, outcome_of, torchrun_for
 from link import DEVICE, Network, address_of
 from msgspec.structs import replace
 from trials import OURS, PEERS, UNCHANGED, Order, Outcome, Trial
@@ -12,6 +10,8 @@ from platoon_like.run.directory import RunDir
 
 class ClusterCrew(Crew):
     def run(self, trial: Trial, pause: float) -> Outcome:
+        if trial.method in UNCHANGED:
+            return super().run(trial, pause)
         outcome = outcome_of(trial, self._ask(Order(trial, pause, "")))
         if trial.method in PEERS:
             return replace(outcome, switched_at=trial.local_from or None)
@@ -20,19 +20,16 @@ class ClusterCrew(Crew):
 
     def _launch(self, trial: Trial, count: int, post: str, env: dict[str, str]) -> None:
         network = self.enter_context(Network(trial.machines, trial.link))
-        own, program = count // trial.machines, ["torch.distributed.run"]
+        own = count // trial.machines
         for machine in range(trial.machines):
             agent = f"""--nnodes={trial.machines} --node-rank={machine} --monitor-interval=1
                 --master-addr={address_of(0)} --master-port=29400""".split()
             job = [f"--nproc-per-node={own}", RUNNER, post]
-            if trial.method == UNCHANGED:
-                settings = (f"--set={key}={value}" for key, value in trial.settings)
-                program = ["platoon_like", "torchrun", f"--run-dir={self._folder}/{machine}"]
-                program += settings
-            elif trial.method in OURS:
+            if trial.method in OURS:
                 job = ["--nproc-per-node=1", "-m", "platoon_like", "run", RUNNER, f"-n{own}"]
                 job += [f"--run-dir={self._folder}/0", *flags_for(trial), "--", post]
-            command = [*network.entering(machine), sys.executable, "-m", *program, *agent, *job]
+            torchrun = torchrun_for(trial, f"{self._folder}/{machine}")
+            command = [*network.entering(machine), *torchrun, *agent, *job]
             self._start(command, env | {"GLOO_SOCKET_IFNAME": DEVICE, "FIRST": str(machine * own)})
 
 

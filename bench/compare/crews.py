@@ -6,20 +6,35 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
-from trials import BIG_BATCH, OURS, PEERS, Order, Outcome, Record, Share, Task, Trial
+from trials import (
+    BIG_BATCH,
+    EQUAL,
+    OURS,
+    PEERS,
+    UNCHANGED,
+    Order,
+    Outcome,
+    Record,
+    Share,
+    Task,
+    Trial,
+)
 
+from platoon_like import Client
 from platoon_like.hardware.affinity import Affinity, assign
 from platoon_like.hardware.reader import read_machine
 from platoon_like.run.directory import RunDir
 
 PATIENCE_SECONDS = 900  # for a crew to start, and for a trial to end
+REPORT_SECONDS = 1  # by when the ranks have told the controller how a trial ended
 RUNNER = str(Path(__file__).with_name("runner.py"))
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+STANDALONE = ["--standalone", "--local-addr=127.0.0.1"]
 
 
 class Post(msgspec.Struct, frozen=True):
@@ -54,6 +69,8 @@ class Crew(contextlib.ExitStack):
         self._connections = [self.enter_context(listener.accept()[0]) for _ in range(count)]
 
     def run(self, trial: Trial, pause: float) -> Outcome:
+        if trial.method in UNCHANGED:
+            return self._run_unchanged(trial, pause)
         if trial.method not in OURS:
             return outcome_of(trial, self._ask(Order(trial, pause, "")))
         with tempfile.TemporaryDirectory() as folder:
@@ -65,10 +82,20 @@ class Crew(contextlib.ExitStack):
         switched_at, tau = summary.sync.switched_at or None, summary.sync.tau
         return msgspec.structs.replace(outcome_of(trial, shares), switched_at=switched_at, tau=tau)
 
+    def _run_unchanged(self, trial: Trial, pause: float) -> Outcome:
+        """Each trial makes a new DDP module, which starts the rule afresh."""
+        outcome = outcome_of(trial, self._ask(Order(trial, pause, "")))
+        time.sleep(REPORT_SECONDS)
+        status = Client(f"{self._folder}/0").status()
+        steps_before = status["workers"][0]["steps"] - trial.steps
+        switched_at = (status["sync"]["switched_at"] or steps_before) - steps_before or None
+        print(*status.get("verdict", ()), sep="\n", file=sys.stderr)
+        return msgspec.structs.replace(outcome, switched_at=switched_at, tau=status["sync"]["tau"])
+
     def _launch(self, trial: Trial, count: int, post: str, env: dict[str, str]) -> None:
-        if trial.method in PEERS:
-            flags = [f"--nproc-per-node={count}", "--monitor-interval=1"]
-            self._start([sys.executable, *TORCHRUN, *flags, RUNNER, post], env)
+        if trial.method in PEERS + UNCHANGED:
+            flags = [*STANDALONE, f"--nproc-per-node={count}", "--monitor-interval=1"]
+            self._start([*torchrun_for(trial, f"{self._folder}/0"), *flags, RUNNER, post], env)
         else:
             for rank in range(count):
                 self._start([sys.executable, RUNNER, post], env | {"RANK": str(rank)})
@@ -104,10 +131,21 @@ class Crews(contextlib.ExitStack):
         return self._record[trial]
 
     def _try(self, trial: Trial, pause: float) -> Outcome:
-        kind = next((kind for kind in (PEERS, OURS) if trial.method in kind), trial.method)
+        own = trial.method, trial.settings
+        kind = next((kind for kind in (PEERS, OURS) if trial.method in kind), own)
         if kind not in self._crews:
             self._crews[kind] = self.enter_context(Crew(trial, self._devices, self._data))
         return self._crews[kind].run(trial, pause)
+
+
+def torchrun_for(trial: Trial, run_dir: str) -> list[str]:
+    """PyTorch's own for its methods, and else ours."""
+    if trial.method not in UNCHANGED:
+        return [sys.executable, "-m", "torch.distributed.run"]
+    rule = "equal" if trial.method == EQUAL else "auto"
+    flags = [f"--run-dir={run_dir}", f"--rule={rule}"]
+    flags += (f"--set={key}={value}" for key, value in trial.settings)
+    return [trial.python or sys.executable, "-Pm", "platoon_like", "torchrun", *flags]
 
 
 def flags_for(trial: Trial) -> list[str]:

@@ -101,8 +101,12 @@ class Loop:
             dist.barrier()
         with self._clock():
             for step, indices in enumerate(batches, 1):
-                gain = self._gain(step) if trial.with_gain and step > trial.local_from else 1.0
-                self._step(indices, (step - 1) / len(batches), gain)
+                factor = (
+                    self._rate_factor(step)
+                    if trial.with_rate_factor and step > trial.local_from
+                    else 1.0
+                )
+                self._step(indices, (step - 1) / len(batches), factor)
                 if averager:
                     averager.average_parameters(learner.parameters())
                 if period and step * examples_a_step % period == 0 and self._rank == 0:
@@ -112,7 +116,7 @@ class Loop:
         if self._rank == 0:
             self._snapshot(len(batches) * examples_a_step)
 
-    def _gain(self, step: int) -> float:
+    def _rate_factor(self, step: int) -> float:
         """Without the part that makes up for a center, which post-local SGD does not have."""
         workers, group = self._trial.workers, self._optimizers[0].param_groups[0]
         share = scaling.own_share(group, step - self._trial.local_from, step)
@@ -140,15 +144,15 @@ class Loop:
             order = np.random.default_rng([trial.seed, epoch]).permutation(count)
             yield from np.split(order, range(trial.batch_size, count, trial.batch_size))
 
-    def _step(self, indices: Indices, progress: float, gain: float = 1.0) -> None:
+    def _step(self, indices: Indices, progress: float, factor: float = 1.0) -> None:
         if self._pause:
             self._now()
             time.sleep(self._pause)
-        rate = self._trial.eta * self._learner.schedule(progress) * gain
+        rate = self._trial.eta * self._learner.schedule(progress) * factor
         for optimizer in self._optimizers:
             optimizer.param_groups[0] |= {
                 "lr": rate,
-                "weight_decay": optimizer.defaults["weight_decay"] / gain,
+                "weight_decay": optimizer.defaults["weight_decay"] / factor,
             }
             optimizer.zero_grad()
         self._forward(indices).backward()  # type: ignore[no-untyped-call]

@@ -17,7 +17,8 @@ PEERS = DDP, BF16_DDP, POWER_SGD, POST_LOCAL, APART = (
     "post-local SGD",
     "no communication",
 )
-UNCHANGED = "platoon-like torchrun"  # with DDP's loop
+# These two have DDP's loop.
+UNCHANGED = EQUAL, ELASTIC = "platoon-like torchrun", "platoon-like torchrun --rule auto"
 OURS = ("auto", "allreduce", "easgd", "asgd", "local-sgd", "diloco")
 TUNING_SEED, SEEDS = 0, (4, 5, 6)  # nothing is chosen on those that are reported
 
@@ -56,15 +57,21 @@ class Trial(Struct, frozen=True):
     tau: int | None = None
     settings: tuple[tuple[str, Any], ...] = ()  # config keys, for our methods
     local_from: int = 0  # the step after which post-local SGD or PowerSGD is no longer DDP,
-    with_gain: bool = False  # and whether its rate then gets auto's gain
+    with_rate_factor: bool = False  # and whether its rate then gets auto's rate factor
     rank: int = 1  # PowerSGD's
     machines: int = 1
     link: Link = Link()
+    python: str | None = None  # that has another installation of platoon_like, to race against
 
     @property
     def name(self) -> str:
         tuned = {POST_LOCAL: f", τ = {self.tau}", POWER_SGD: f", rank {self.rank}"}
-        return self.method + tuned.get(self.method, "") + ", with our gain" * self.with_gain
+        name = (
+            self.method
+            + tuned.get(self.method, "")
+            + (f", in {self.python}" if self.python else "")
+        )
+        return name + ", with our rate factor" * self.with_rate_factor
 
     @property
     def batch_size(self) -> int:

@@ -18,28 +18,28 @@ def warmup_steps(crews: Crews, auto: Trial) -> int:
 
 
 def post_local(crews: Crews, baseline: Baseline, ddp: Trial, warmup: int, tau: int = 4) -> Trial:
-    """With or without `auto`'s gain, and then at its best period."""
+    """With or without `auto`'s rate factor, and then at its best period."""
     first = replace(ddp, method=POST_LOCAL, local_from=warmup, tau=tau)
     cost = functools.partial(_seconds_needed, crews, baseline)
-    return _best(min(first, replace(first, with_gain=True), key=cost), "tau", cost)
+    return _best(min(first, replace(first, with_rate_factor=True), key=cost), "tau", cost)
 
 
 def power_sgd(crews: Crews, baseline: Baseline, ddp: Trial, warmup: int) -> Trial:
     """With or without `auto`'s warm-up, and then at its best rank."""
-    first = replace(ddp, method=POWER_SGD, local_from=warmup, rank=4)
+    first = replace(ddp, method=POWER_SGD, local_from=warmup, rank=8)
     cost = functools.partial(_seconds_needed, crews, baseline)
     return _best(min(first, replace(first, local_from=EARLIEST), key=cost), "rank", cost)
 
 
 def fitted(crews: Crews, baseline: Baseline, trial: Trial, pause: float = 0.0) -> Trial:
     """On the budget that gives DDP's loss, and on no less than DDP's."""
-    stretch = baseline.stretch(crews.run(trial, pause).loss - baseline.loss)
+    stretch = baseline.stretch(crews.run(trial, pause).loss - crews.run(baseline.trial).loss)
     return replace(trial, stretch=max(round(stretch, 2), 1.0))
 
 
 def _seconds_needed(crews: Crews, baseline: Baseline, trial: Trial) -> float:
     outcome = crews.run(trial)
-    return outcome.seconds * baseline.stretch(outcome.loss - baseline.loss)
+    return outcome.seconds * baseline.stretch(outcome.loss - crews.run(baseline.trial).loss)
 
 
 def _best(best: Trial, setting: str, cost: Callable[[Trial], float]) -> Trial:
