@@ -23,18 +23,12 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test that starts whole runs, only the first case is among the quick ones."""
-    seen = set()
+    """Tests that start processes are slow, apart from the few that are marked `smoke`."""
     for item in items:
         names = set(item.fixturenames)
-        if (
-            {"lab", "cuda_lab"} & names
-            and "join" not in names
-            and not item.get_closest_marker("gpu")
-        ):
-            if item.function in seen:
-                item.add_marker(pytest.mark.slow)
-            seen.add(item.function)
+        starts_processes = {"lab", "cuda_lab"} & names and "join" not in names
+        if starts_processes and not item.get_closest_marker("smoke"):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):
