@@ -1,1 +1,1 @@
-"""What machines send each other, whether their controllers send it or torchrun's ranks."""
+"""What the controllers of several machines send each other."""

@@ -52,11 +52,6 @@ class Centers:
         self._take_leads(*ALL)
         self._pass(Op.PUSH, ALL, "value")
 
-    def start_from_equal_weights(self) -> None:
-        """Begin from centers whose weights DDP has left equal. Buffers are taken from machine 0."""
-        self._pass(Op.PULL, AVERAGED, "value")
-        self._take_leads(Role.BUFFER)
-
     def join(self, shares: Sequence[float], whole: bool) -> None:
         """Correct this center by the mean's distance from it, and keep the work done meanwhile.
 

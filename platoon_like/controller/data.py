@@ -190,8 +190,8 @@ class DataTracker(Part):
             if declined <= begin < end and not (giver or self.budget_in_steps):
                 raise Error(
                     f"the checkpoint owes batches of epoch {begin // self._block.epoch_size}, and "
-                    "no worker has trained on them; resume with a script that loops over "
-                    "worker.epochs() and the run's batches"
+                    "no worker has trained on them; resume with a script that loops over the "
+                    f"run's batches, in at least {self.epochs} of worker.epochs()"
                 )
 
     def _examples(self) -> int:

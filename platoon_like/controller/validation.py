@@ -99,7 +99,7 @@ class Validations(Part):
         self.reason_to_stop = self._stopping.reason(state.leader)
 
     def follow(self, state: ValidationState) -> None:
-        """Take over a checkpoint's or the leading machine's state, and append its results."""
+        """Take over the best score and the validations of a checkpoint, or of machine 0."""
         self._stopping.leader, self._stopping.misses = state.leader, state.misses
         self.last, self._validated_at = state.last, state.validated_at
         self._period, self._syncs = self._period or state.period, state.syncs

@@ -147,7 +147,7 @@ class Block(ctypes.Structure):
         ("others_note", SharedNote),
         ("_note_padding", c_char * 40),
         ("group", c_int16 * MAX_WORKERS),  # the ranks in lockstep, longest-serving first
-        ("slots", Slot * (MAX_WORKERS + 1)),  # the last: a validator, or torchrun's other machines
+        ("slots", Slot * (MAX_WORKERS + 1)),  # the last is a dedicated validator's
     )
 
     @classmethod

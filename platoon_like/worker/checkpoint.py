@@ -15,6 +15,7 @@ from platoon_like.run import weights as files
 from platoon_like.worker import serialize
 from platoon_like.worker.adapters import frameworks
 from platoon_like.worker.connection import Connection
+from platoon_like.worker.epoch_schedulers import EpochSchedulers
 from platoon_like.worker.exchange.replica import Replica
 from platoon_like.worker.schedules import Schedule
 
@@ -57,6 +58,7 @@ class Checkpointer:
         self._number = connection.block.checkpoint  # the last checkpoint that it saved for
         self._first_step = self._check_at = connection.slot.steps
         self._loaded: str | None = None  # the file that this worker was restored from
+        self._schedulers = EpochSchedulers([])  # those that were restored
         self._steps_saved = 0 if connection.restarts else self._first_step
 
     @property
@@ -130,6 +132,10 @@ class Checkpointer:
             self.take_over(saved_state.optimizers)
         self._loaded = saved_state.path
 
+    def repeat_an_epoch(self) -> None:
+        """The worker has just gone back by one epoch, so take its schedulers with it."""
+        self._schedulers.go_back(self._slot.script_epoch + 1, to=self._slot.script_epoch)
+
     def _restore_own(self, path: str, saved_state: messages.SavedState) -> None:
         saved, replica = files.read(Path(path)), self._replica
         own = serialize.unpack(saved, self._connection.device)
@@ -142,14 +148,13 @@ class Checkpointer:
             for name, thing in self._things.items()
             if isinstance(thing, Schedule) and not _can_load(thing, own["things"].get(name))
         }
-        ahead = self._schedulers_ahead(own)
-        things = {n: thing for n, thing in self._things.items() if n not in {*replayed, *ahead}}
-        fresh = [*(self._things[name].scheduler for name in replayed), *ahead.values()]
-        with _keeping_rates([scheduler.optimizer for scheduler in fresh]):
+        things = {name: thing for name, thing in self._things.items() if name not in replayed}
+        self._schedulers = EpochSchedulers(
+            t for t in things.values() if not isinstance(t, Schedule)
+        )
+        with _keeping_rates([self._things[name].scheduler.optimizer for name in replayed]):
             _load(things, own["things"], "the checkpoint")
-        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped yet
-            for scheduler in [*ahead.values()] * self._slot.script_epoch:
-                scheduler.step()
+        self._schedulers.go_back(own.get("epochs", 0), to=self._slot.script_epoch)
         self._load_measures(own)
         if scheduled:
             warnings.warn(
@@ -165,21 +170,6 @@ class Checkpointer:
             replica.load_memory(saved)
         if saved_state.random:
             frameworks.set_random_state(own["random"], self._connection.device)
-
-    def _schedulers_ahead(self, own: dict[str, Any]) -> dict[str, Any]:
-        """The schedulers that count epochs, if the worker goes back to an epoch before its file's.
-
-        A scheduler cannot go back, so these begin again and are stepped up to that epoch.
-        """
-        if (epochs := own.get("epochs", 0)) <= self._slot.script_epoch:
-            return {}
-        return {
-            name: thing
-            for name, thing in self._things.items()
-            if hasattr(thing, "optimizer") and hasattr(thing, "last_epoch")
-            if not hasattr(thing, "patience")  # ReduceLROnPlateau follows scores, not epochs
-            if own["things"].get(name, {}).get("last_epoch") == epochs
-        }
 
     def _write(
         self, path: Path, things: dict[str, Any], blobs: dict[str, files.Blob], **more: Any

@@ -87,6 +87,7 @@ class Participant:
         self.parts = Parts(*parts, self.sampler.untrained, self._proceed)
         if saved:
             checkpointer.restore(saved)
+            epochs.on_repeat = checkpointer.repeat_an_epoch
         self._phase = self.PHASES[connection.block.phase](self.parts)
         proceed = connection.ask(messages.Ready(connection.rank), messages.Proceed)
         self.replica, self.followers = replica, given.followers
@@ -194,6 +195,7 @@ class Participant:
         connection, replica = self.connection, self.replica
         self.open, self.replica, self.followers = False, None, []
         if replica:
+            self.epochs.on_repeat = None
             del self.parts, self._phase  # both hold references to the model
         self._until_attached.close()
         self.settings.close()

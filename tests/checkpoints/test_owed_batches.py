@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from simulation import BATCH, EPOCHS, EXAMPLES
 
 
@@ -51,6 +52,30 @@ def test_a_resume_trains_on_them_whatever_the_loop(sim, loop, settings):
     assert sim.start(2, **settings).end().state == "finished", sim.log
     assert sim.trained.min() == EPOCHS
     assert not sim.run.checkpoints.newest().manifest.position.owed
+
+
+def test_they_are_trained_on_at_the_last_epochs_rate(sim):
+    rates = []
+
+    def script(worker, script):
+        optimizer = torch.optim.SGD((model := torch.nn.Linear(1, 1)).parameters(), lr=1.0)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        worker.attach(model, optimizer, state={"scheduler": scheduler})
+        for _ in counted(worker):
+            for indices in worker.batches(EXAMPLES, BATCH):
+                script.pause("training")
+                script.sim.trained[indices] += 1
+                rates.append(optimizer.param_groups[0]["lr"])
+                optimizer.step()
+                worker.step()
+            scheduler.step()
+        worker.finish()
+
+    sim.script = script
+    leave_a_batch_owed(sim)
+    rates.clear()
+    assert sim.start(1).end().state == "finished", sim.log
+    assert rates == [0.5 ** (EPOCHS - 1)]
 
 
 def test_a_run_is_not_finished_while_nobody_has_drawn_them(sim):

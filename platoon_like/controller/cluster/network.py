@@ -155,7 +155,7 @@ class Network(Part):
     def _answer(
         self, notes: Sequence[LockstepNote | None], own: LockstepNote, examples: int
     ) -> None:
-        """Let the waiting workers go on, and give them one note that sums up the other machines.
+        """Let the waiting workers go on, with all other machines' lockstep notes combined in one.
 
         It has the first machine's learning rates, so that all machines take the same step.
         """

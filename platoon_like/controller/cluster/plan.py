@@ -65,8 +65,8 @@ class ClusterPlan:
     def _weigh(self, talk: Sequence[Contribution]) -> None:
         """Set each machine's share of the next mean.
 
-        A machine that has stopped must not hold the others back, so their shares add up to 1. It
-        keeps its earlier share, for the change that it has yet to send.
+        The shares of the machines that still train add up to 1, so one that has stopped holds
+        nobody back. That one keeps its earlier share, for the change that it has yet to send.
         """
         weights = [
             workers * (state.stage is MachineStage.TRAINING or said.syncs != syncs)

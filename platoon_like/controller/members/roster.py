@@ -37,7 +37,7 @@ class Status(enum.IntEnum):
 # Besides these, a member may leave at any time. A script may call attach() again after an error.
 MOVES = {
     Status.STARTING: {Status.CONNECTED},
-    Status.CONNECTED: {Status.ATTACHING, Status.TRAINING},  # torchrun's ranks begin under DDP
+    Status.CONNECTED: {Status.ATTACHING},
     Status.ATTACHING: {Status.ATTACHING, Status.LOADING},
     Status.LOADING: {Status.ATTACHING, Status.READY},
     Status.READY: {Status.ATTACHING, Status.TRAINING},

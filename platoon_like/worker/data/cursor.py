@@ -53,7 +53,7 @@ class SharedCursor:
         return int(self._block.cursor)
 
     def mark(self) -> int:
-        """A number that stands for the batch just taken, to be handed to `give`."""
+        """The number of the batch just taken. Pass it to `give` when the script gets that batch."""
         return int(self._slot.taken)
 
     def give(self, mark: int) -> None:

@@ -1,7 +1,7 @@
 """One worker's way through the epochs, and through the run's budget."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from platoon_like.config.schema import NEVER
 from platoon_like.ipc import messages
@@ -32,6 +32,7 @@ class Epochs:
         self.used = False  # whether the script lets the run count its epochs
         self.stopped: bool | None = None  # as the latest round has decided; None outside rounds
         self.validating = False
+        self.on_repeat: Callable[[], None] | None = None  # called once it has gone back an epoch
 
     @property
     def running(self) -> bool:
@@ -110,6 +111,8 @@ class Epochs:
         slot, done = self._slot, self._slot.script_epoch - self._counted
         if 0 < done == n and self._block.owed_from < slot.epoch * self._block.epoch_size:
             slot.epoch, slot.script_epoch = slot.epoch - 1, slot.script_epoch - 1
+            if self.on_repeat:
+                self.on_repeat()
 
     def _guess_size(self, examples: int) -> None:
         connection = self._connection
