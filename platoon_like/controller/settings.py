@@ -65,7 +65,7 @@ class LiveSettings(Part):
         return self.warn_if_frozen()
 
     def warn_if_frozen(self) -> list[str]:
-        """Log and return a warning for each later part of the run in which the center cannot move."""
+        """Log and return a warning for each later part of the run in which the center is still."""
         warnings = list(advice.frozen_center(self.sync, self._block.examples, self.warming_up))
         for text in warnings:
             self._log.warn(text)

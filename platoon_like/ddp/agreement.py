@@ -2,6 +2,7 @@
 
 Two figures come from a rank's own gradient g and the mean ḡ. Both are measured on evenly spaced
 elements of each bucket, and stay on the device.
+Autocast would round a product of matrices, so none is used.
 
 - The **agreement** is |ḡ|² over |g|², for each tensor. It is 1 for equal gradients, and 1/p for
   noise.
@@ -46,7 +47,9 @@ class BucketMeter:
         self._sums[2] += mean != 0  # in an embedding, few rows have a gradient
         deviation, before = own - mean, self._deviation
         if before is not None:
-            self._deviations += torch.stack([deviation @ before, deviation.norm() * before.norm()])
+            self._deviations += torch.stack(
+                [(deviation * before).sum(), deviation.norm() * before.norm()]
+            )
         self._deviation = deviation
 
     def totals(self) -> Tensor:
@@ -55,7 +58,9 @@ class BucketMeter:
         own, mean, used = torch.stack([each.sum(1) for each in tensors]).T
         weights = used * (own > 0) * self._stride
         agreements = (mean / (own + TINY)).clamp_(max=1)
-        return torch.cat([torch.stack([agreements @ weights, weights.sum()]), self._deviations])
+        return torch.cat(
+            [torch.stack([(agreements * weights).sum(), weights.sum()]), self._deviations]
+        )
 
 
 class Meter:

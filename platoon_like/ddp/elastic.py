@@ -24,15 +24,17 @@ from platoon_like.ddp.devices import LAG, Mark
 from platoon_like.ddp.equal import Equal
 from platoon_like.ddp.exchange import WHOLE, Exchange, pieces_of
 from platoon_like.ddp.mean import Mean
-from platoon_like.ddp.optimizers import WRITES, Optimizers, checksums, equalize, raised_rate
+from platoon_like.ddp.optimizers import Optimizers, equalize, raised_rate
 from platoon_like.ddp.peers import Steps, wait
 from platoon_like.ddp.rule import Rule, Run, Scope
 from platoon_like.ddp.timer import Step, least_wait
 from platoon_like.ddp.tuning import Tuning
 from platoon_like.ddp.wrapped import Wrapped
+from platoon_like.ddp.writes import WRITES, Writes, checksums
 from platoon_like.errors import Error
 
 FIRST_REVIEW, LONGEST_REVIEW = 4, 32  # steps between two reviews, which double
+LONGEST_NOTE = 8  # steps that a note may take to arrive, before a rank waits for it
 NOT_FINITE = "a rank's step has made NaN or infinity"
 UNEQUAL = "the script has written different weights in different ranks"
 NEW_OPTIMIZER = "the script has begun to use another optimizer"
@@ -79,51 +81,67 @@ class Elastic(Rule):
         self._tuning = Tuning(run.config.cluster.bits, peers.size)
         self._alpha, self._tau, self._lag = 1.0, 1, 1  # a mean is awaited in its `lag`-th step
         self._since_sent = 0
-        self._steps_of: dict[Optimizer, int] = {}
+        self._writes = Writes([], peers.device.device)
+        self._forwarded: set[Wrapped] = set()  # whose private forward pass awaits its backward pass
+        self._stepped: set[Optimizer] = set()  # since the latest averaged backward pass
+        self._was_averaged = True  # the latest backward pass
+        self._are_gradients_scaled = False
         self._spans: list[tuple[Mark, Mark]] = []  # of the exchanges since the latest review
         self._is_private = False
         self._reviews = self._review()
         self._status.switched_at = self._status.steps
         self._apply_settings()
         self._status.announce(f"leaving DDP, because {reason}{self._raised()}", "switch")
-        self._scale_gradients(1 / self._rate_factor)
+        self._scale_gradients(True)
         optimizers.scale_momentum(1 / self._rate_factor)
         signals.wrap_handlers()
         _save_checkpoints_from_one_rank()
 
-    def forward(self, trains: bool) -> Scope:
-        if not trains or self._is_private:
-            return super().forward(trains)
+    def forward(self, wrapped: Wrapped, trains: bool) -> Scope:
+        if self._is_private:
+            return super().forward(wrapped, trains)
+        if not trains:
+            self._forwarded.clear()
+            return super().forward(wrapped, trains)
         signals.wrap_handlers()
+        self._writes.check(before_forward=True)
+        self._forwarded |= {wrapped} & {*self._modules}
         for exchange in self._exchanges:
-            exchange.weights.follow_center()
+            exchange.follow_center()
         return self._private()
 
     @contextlib.contextmanager
     def backward(self, accumulates: bool) -> Iterator[None]:
-        """Gradients that it adds to are at their full size meanwhile."""
-        factor = self._rate_factor if accumulates else 1
-        with self._private():
-            self._scale_gradients(factor)
-            try:
-                yield
-            finally:
-                self._scale_gradients(1 / factor)
+        """It has the weights of its forward pass, and adds to gradients at their full size."""
+        awaits_a_step = self._are_gradients_scaled and not self._stepped
+        if accumulates:
+            self._was_averaged = False
+            self._scale_gradients(False)
+        with self._private() if self._forwarded else contextlib.nullcontext():
+            yield
+        if awaits_a_step:
+            self._scale_gradients(True)
 
     @contextlib.contextmanager
     def optimizer_step(self, optimizer: Optimizer) -> Iterator[None]:
-        if not self._optimizers.trains(optimizer):
+        """A step on gradients that DDP would not have averaged is as under DDP: the rank's own."""
+        is_due = self._optimizers.knows(optimizer) and optimizer not in self._stepped
+        if not (self._optimizers.trains(optimizer) and (self._was_averaged or is_due)):
             yield
             return
-        self._steps_of[optimizer] = self._steps_of.get(optimizer, 0) + 1
+        self._stepped.add(optimizer)
+        self._scale_gradients(True)
+        self._writes.check()
         watching = self._optimizers.watching_step(optimizer)
         with watching, self._private(), raised_rate(optimizer, self._rate_factor):
             yield
+        self._writes.mark(after_optimizer=True)
 
     def average(self, wrapped: Wrapped, bucket: dist.GradBucket) -> Future[Tensor]:
         """Gradients stay the rank's own. Only an overflow is shared, so that all skip that step."""
         if wrapped not in self._modules:
             return super().average(wrapped, bucket)
+        self._forwarded.discard(wrapped)
         gradients, own = bucket.buffer(), Future[Tensor]()
         if not self._scales_loss:
             own.set_result(gradients)
@@ -147,35 +165,46 @@ class Elastic(Rule):
             self._finish_exchange()
 
     def end_step(self) -> Rule:
+        self._status.other_steps += 1
+        self._was_averaged, self._stepped = True, set()
+        self._scale_gradients(True)
         try:
             next(self._reviews)
         except StopIteration as ended:
             self.stop()
             self._status.announce(f"going back to equal ranks, because {ended.value}", "return")
-            if ended.value == NEW_OPTIMIZER:
+            if ended.value in (NEW_OPTIMIZER, WRITES):  # which may be over
                 return self._warm_up_again(self._run)
             self._status.why_equal = f"{ended.value} at step {self._status.steps:,}"
             return Equal(self._run)
-        self._optimizers.end_backward()
+        if self._since_sent >= self._lag:  # which the review may have shortened
+            self._finish_exchange()
+        self._writes.mark()
         return self
 
     def stop(self) -> None:
         """The center takes all that is still private. All ranks then get the mean of their
         gradients, and rank 0's weights and optimizer state.
         """
-        peers = self._run.peers
+        peers, steps = self._run.peers, self._optimizers.recent
         self._reviews.close()
-        self.begin_averaging()  # as another rank may have, in a backward pass that then raised
-        self._start_exchange(WHOLE, alpha=1.0)
-        self._finish_exchange()
-        self._exchanges.clear()
-        self._scale_gradients(self._rate_factor / peers.size)
-        with signals.held_back():
+        self._scale_gradients(False)
+        with signals.held_back(), contextlib.ExitStack() as held:
+            for exchange in self._exchanges:
+                held.enter_context(exchange.weights.brought_back())
+                exchange.follow_center()
+            self.begin_averaging()  # as another rank may have, in a backward pass that then raised
+            self._start_exchange(WHOLE, alpha=1.0)
+            self._finish_exchange()
             for parameter in self._parameters:
                 peers.take_rank_0s(parameter)
-                peers.sum(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
-            equalize(list(self._steps_of), peers)
-        if len(set(peers.compare_now(sum(self._steps_of.values())))) > 1:
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                if not self._scales_loss:  # else its scaler must see the overflow
+                    gradient.data.nan_to_num_(0, 0, 0)
+                peers.sum(gradient.data.div_(peers.size))
+            equalize(list(steps), peers)
+        self._exchanges.clear()
+        if len(set(peers.compare_now(sum(steps.values())))) > 1:
             self._status.announce(SKIPPED, "warning")
 
     def capture(self) -> None:
@@ -197,9 +226,12 @@ class Elastic(Rule):
                 held.enter_context(exchange.weights.in_use())
             yield
 
-    def _scale_gradients(self, factor: float) -> None:
-        if factor != 1 and (given := [p.grad.data for p in self._parameters if p.grad is not None]):
-            torch._foreach_mul_(given, factor)
+    def _scale_gradients(self, down: bool) -> None:
+        """Have them divided by the rate factor, or at their full size."""
+        changes = down != self._are_gradients_scaled and self._rate_factor != 1
+        if changes and (given := [p.grad.data for p in self._parameters if p.grad is not None]):
+            torch._foreach_mul_(given, self._rate_factor ** (-1 if down else 1))
+        self._are_gradients_scaled = down
 
     def _start_exchange(self, bits: int, alpha: float) -> None:
         self._finish_exchange()
@@ -218,7 +250,7 @@ class Elastic(Rule):
         """Tune the exchanges now and then. It comes to a reason for going back to `equal`."""
         run, steps = self._run, FIRST_REVIEW
         while True:
-            self._optimizers.watch_for_writes()
+            self._writes = Writes(self._parameters, run.peers.device.device)
             yield from wait(steps)
             notes = yield from self._compare_notes(steps)
             if obstacle := next((note.obstacle for note in notes if note.obstacle), None):
@@ -228,19 +260,19 @@ class Elastic(Rule):
             run.adopt(note.change for note in notes)
             self._status.all_examples = sum(note.examples for note in notes)
             self._tune(notes)
-            self._spans.clear()  # whose bits may no longer hold
             steps = FIRST_REVIEW if self._tuning.is_trying else min(2 * steps, LONGEST_REVIEW)
             self._apply_settings()
 
     def _compare_notes(self, steps: int) -> Steps[list[ElasticNote]]:
         run, status, device = self._run, self._status, self._run.peers.device
+        checksum = checksums(self._parameters, device.device).sum()
         sums = torch.stack([exchange.weights.offset_sums for exchange in self._exchanges])
-        figures = checksums(self._parameters).sum(), sums.isfinite().all(), self._optimizers.written
+        figures = checksum, sums.isfinite().all(), self._writes.found
         read = device.download(torch.stack([figure.long() for figure in figures]))
         spans, self._spans = self._spans, []
-        yield from wait(max(LAG, self._lag))
-        checksum, is_finite, is_written = read().tolist()
-        if not all(map(self._optimizers.knows, self._steps_of)):
+        yield from wait(LAG)
+        center, is_finite, is_written = read().tolist()
+        if not all(map(self._optimizers.knows, self._optimizers.recent)):
             obstacle: str | None = NEW_OPTIMIZER
         else:
             obstacle = (
@@ -248,13 +280,13 @@ class Elastic(Rule):
             )
         note = ElasticNote(
             obstacle=obstacle,
-            checksum=checksum,
+            checksum=center,
             steps=run.timer.latest(steps),
             mean_seconds=fmean(device.seconds(*span) for span in spans) if spans else None,
             examples=status.examples,
             change=status.changes.popleft() if status.changes else None,
         )
-        return (yield from run.peers.compare(note, max(LAG, self._lag)))
+        return (yield from run.peers.compare(note, min(max(LAG, self._lag), LONGEST_NOTE)))
 
     def _tune(self, notes: list[ElasticNote]) -> None:
         """A mean also waits for the others. No period helps with a rank that is always last."""
@@ -263,7 +295,10 @@ class Elastic(Rule):
             steps = [step for own in each_rank for step in own]
             computing = fmean(step.whole - step.wait for step in steps)
             before_it = fmean(step.whole - step.backward for step in steps)
+            bits = self._tuning.bits
             self._tuning.take((before_it + min(means)) / computing, least_wait(each_rank))
+            if self._tuning.bits != bits:
+                self._spans.clear()
 
     def _apply_settings(self) -> None:
         run, status, bits = self._run, self._status, self._tuning.bits
@@ -274,11 +309,13 @@ class Elastic(Rule):
         every = run.config.cluster.every if len(set(run.peers.machines)) > 1 else 1
         self._alpha, self._tau = now.alpha or 0.0, max(now.tau, every)
         self._lag = math.ceil(min(self._tau, self._tuning.steps_for_a_mean + 1))
-        lacking = self._tau + self._lag - 1
+        beta = min(self._alpha * run.peers.size, 1)
+        lacking = round(self._tau / beta) + self._lag - 1 if beta else math.inf
+        some = f"about {lacking:,} steps" if beta else "all steps since"
         status.elastic_lines = [
             f"the ranks left DDP at step {status.switched_at:,}{self._raised()}; they exchanged "
             f"{bits} bit{'s' * (bits > 1)} a weight at tau={self._tau}, so the weights "
-            f"lack {f'up to {lacking} last steps' if lacking > 1 else 'the last step'}"
+            f"lack {some if lacking > 1 else 'the last step'}"
         ]
 
     def _raised(self) -> str:

@@ -42,6 +42,7 @@ class Equal(Rule):
         return self._mean.start(gradients, self._bits, [p.numel() for p in bucket.parameters()])
 
     def end_step(self) -> Rule:
+        self._status.other_steps += self._bits != AS_DDP
         next(self._course)
         return self
 
@@ -79,7 +80,6 @@ class Equal(Rule):
 
     def _send_in(self, plan: list[int]) -> Steps[None]:
         for self._bits in plan:
-            self._status.coded_steps += self._bits != AS_DDP
             yield
         self._bits = self._choice.bits
 

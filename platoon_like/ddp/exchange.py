@@ -33,6 +33,13 @@ class Exchange:
         self._views = self.weights.views(self._offset)
         self._arrival: Future[Tensor] | None = None
         self._center_factor = 1.0
+        self._kept: Tensor | None = None  # where the script has not written during this exchange
+
+    def follow_center(self) -> None:
+        """What the script has overwritten is not moved by the steps that are under way either."""
+        kept = self.weights.follow_center()
+        if self._arrival:
+            self._kept = kept if self._kept is None else self._kept & kept
 
     def start(self, bits: int, alpha: float) -> None:
         """What is not finite is not sent, so that the center is never spoilt."""
@@ -51,12 +58,13 @@ class Exchange:
             return None
         offset, self._arrival, sent = self._arrival.wait(), None, self.mean.sent
         assert sent is not None, "a mean with feedback keeps it"
-        self.weights.own += offset
+        kept, self._kept = self._kept, None
+        self.weights.own += offset if kept is None else offset.mul_(kept)
         if self._center_factor != 1:
             offset *= self._center_factor
         self.weights.move_center(offset, self._views)
         codes.decode(sent[None], offset)
-        self.weights.own -= offset
+        self.weights.own -= offset if kept is None else offset.mul_(kept)
         return self.mean.span
 
 

@@ -1,5 +1,6 @@
 """Every private member of PyTorch that the ranks use. If one is missing, the run stays with DDP."""
 
+import contextlib
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -22,7 +23,7 @@ def missing(ddp: DDP) -> str | None:
         torch._C._will_engine_execute_node  # noqa: B018
         is_in_backward(), store(), has_hook(ddp), uses_python_reducer(ddp), counts_ranks(ddp)
         collective_counter(ddp.process_group, ddp.device)()
-        timeout_of(ddp.process_group, ddp.device)
+        timeout_of(ddp.process_group, ddp.device), groups(), collectives_of(ddp.process_group)
     except (AttributeError, RuntimeError, TypeError) as error:
         return f"PyTorch {torch.__version__} lacks something that platoon-like needs ({error})"
     return None
@@ -32,6 +33,20 @@ def collective_counter(group: Any, device: torch.device) -> Callable[[], int]:
     """A function that tells how many collectives the group has run, the script's and DDP's."""
     counter: Callable[[], int] = group._get_backend(device)._get_sequence_number_for_group
     return counter
+
+
+def groups() -> list[Any]:
+    """All the process groups that this rank is in."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def collectives_of(group: Any) -> int:
+    """How many collectives a group has run, in those of its backends that count them."""
+    count = 0
+    for device in group._device_types:
+        with contextlib.suppress(RuntimeError):
+            count += collective_counter(group, device)()
+    return count
 
 
 def timeout_of(group: Any, device: torch.device) -> timedelta:

@@ -19,11 +19,10 @@ from platoon_like.worker.adapters.torch.own_weights import undoes_exchanges
 
 MOMENTA = ("exp_avg", "momentum_buffer")  # PyTorch's names, which most libraries have taken
 NO_OPTIMIZER = "no PyTorch optimizer has stepped some of the weights that DDP averages"
-WRITES = "the script changes its weights between the backward pass and the optimizer's step"
 
 
 class Optimizers:
-    """It watches the steps of those that train the given parameters, and keeps none alive."""
+    """It watches the steps of those that train the given parameters."""
 
     def __init__(self, peers: Peers, needs_rate_factor: bool) -> None:
         self._peers, self._needs_rate_factor = peers, needs_rate_factor
@@ -31,12 +30,10 @@ class Optimizers:
         self._tried = weakref.WeakKeyDictionary[Optimizer, str | None]()
         self._parameters: list[nn.Parameter] = []
         self._keys: set[int] = set()
-        self._is_watching = False
-        self._checksums: Tensor | None = None  # of the weights, as the backward pass left them
-        self.written = torch.zeros((), dtype=torch.bool, device=peers.device.device)
+        self.recent: dict[Optimizer, int] = {}  # their steps, since this was last cleared
 
     def follow(self, parameters: list[nn.Parameter]) -> None:
-        self._parameters, self._keys, self._checksums = parameters, set(map(id, parameters)), None
+        self._parameters, self._keys = parameters, set(map(id, parameters))
 
     def trains(self, optimizer: Optimizer) -> bool:
         """Whether it has any of the parameters."""
@@ -59,22 +56,9 @@ class Optimizers:
                 if isinstance(momentum := state.get(key), Tensor) and momentum.is_floating_point():
                     momentum *= factor
 
-    def watch_for_writes(self) -> None:
-        """Set `written` if the weights change between a backward pass and the next step.
-
-        A script that puts earlier weights back there, as for SAM, would undo the center's moves.
-        """
-        self._is_watching = True
-
-    def end_backward(self) -> None:
-        if self._is_watching and self._parameters:
-            self._checksums = checksums(self._parameters)
-
     @contextlib.contextmanager
     def watching_step(self, optimizer: Optimizer) -> Iterator[None]:
-        if self._checksums is not None:
-            self.written |= (checksums(self._parameters) != self._checksums).any()
-            self._checksums, self._is_watching = None, False
+        self.recent[optimizer] = self.recent.get(optimizer, 0) + 1
         before = self._peers.collective_count()
         yield
         has_sent = self._peers.collective_count() != before
@@ -119,14 +103,6 @@ class Optimizers:
         return None
 
 
-def checksums(tensors: Sequence[Tensor]) -> Tensor:
-    """The sum of each tensor's bits, which is the same on every device and in every order."""
-    words = (
-        t.detach().view(torch.int32 if t.element_size() == 4 else torch.int16) for t in tensors
-    )
-    return torch.stack([each.sum(dtype=each.dtype).long() for each in words])
-
-
 @contextlib.contextmanager
 def raised_rate(optimizer: Optimizer, factor: float) -> Iterator[None]:
     """Multiply the learning rate by `factor` for a while, and keep weight decay as it was."""
@@ -147,11 +123,13 @@ def raised_rate(optimizer: Optimizer, factor: float) -> Iterator[None]:
 
 def equalize(optimizers: Sequence[Optimizer], peers: Peers) -> None:
     """Give all ranks rank 0's state and rates, in place. If a rank has skipped every step, and so
-    has no state to fill, all start afresh.
+    has no state to fill, or if rank 0's is not finite, all start afresh.
     """
     slots = [slot for optimizer in optimizers for slot in _slots(optimizer)]
     shapes = [tuple(getattr(holder[key], "shape", ())) for holder, key in slots]
-    if len(set(peers.compare_now(serialize.digest(shapes)))) > 1:
+    tensors = (holder[key] for holder, key in slots if isinstance(holder[key], Tensor))
+    notes = peers.compare_now([serialize.digest(shapes), all(t.isfinite().all() for t in tensors)])
+    if not notes[0][1] or any(digest != notes[0][0] for digest, _ in notes):
         for optimizer in optimizers:
             optimizer.state.clear()
         return

@@ -58,18 +58,23 @@ def wait(steps: int) -> Steps[None]:
 
 
 class Peers:
-    """All ranks must call each method together, at the end of a step."""
+    """All ranks must use their group and compare notes together, at the end of a step."""
 
     def __init__(self, group: Any, device: Device, machines: list[str]) -> None:
         self.group, self.device, self.machines = group, device, machines
         self.size = len(machines)
-        self.collective_count = internals.collective_counter(group, device.device)
 
     @functools.cached_property
     def own_group(self) -> Any:
         """A second process group, so that the script's collectives never queue behind a mean."""
         timeout = internals.timeout_of(self.group, self.device.device)
         return dist.new_group(timeout=timeout, backend=dist.get_backend(self.group))
+
+    def collective_count(self) -> int:
+        """How many collectives this rank has run in all of the script's process groups."""
+        own = vars(self).get("own_group")
+        groups = (group for group in {self.group, *internals.groups()} if group is not own)
+        return sum(internals.collectives_of(group) for group in groups)
 
     def compare(self, note: T, lag: int = LAG) -> Steps[list[T]]:
         """Each rank's note, `lag` steps from now."""
@@ -88,7 +93,7 @@ class Peers:
 
     def sum(self, tensor: Tensor) -> None:
         """Overwrite a tensor with its sum over the ranks."""
-        self.group.allreduce([total := tensor.data.contiguous()]).wait()
+        self.group.allreduce([total := tensor.data.to(self.device.device).contiguous()]).wait()
         tensor.data.copy_(total)
 
     def _gather(self, note: T) -> Callable[[], list[T]]:

@@ -36,15 +36,19 @@ class PrivateWeights:
         ]
 
     @torch.no_grad()
-    def follow_center(self) -> None:
-        """Keep the offset, whatever the script has written to the parameters meanwhile.
+    def follow_center(self) -> Tensor:
+        """Take up what the script has written to the parameters. Returns where it has not.
 
-        What is not finite is dropped, or it would spoil the weights that the script goes back to.
+        A write replaces the rank's unsent steps too, as a load must. A step that is not finite
+        is dropped, or it would spoil the weights that the script goes back to.
         """
         offset = self.own.sub_(self.center)
         self.offset_sums += offset.sum(dtype=torch.float32)
+        torch._foreach_sub_(self._center_views, self._parameters)
+        kept = self.center == 0
         torch._foreach_copy_(self._center_views, self._parameters)
-        offset.nan_to_num_(0, 0, 0).add_(self.center)
+        offset.nan_to_num_(0, 0, 0).mul_(kept).add_(self.center)
+        return kept
 
     def move_center(self, change: Tensor, views: list[Tensor]) -> None:
         """Add a flat `change`, of which `views` are the tensors. The private weights stay."""
@@ -66,3 +70,13 @@ class PrivateWeights:
                 written, parameter.data = parameter.data, center
                 if written.data_ptr() not in (own.data_ptr(), center.data_ptr()):  # `.data = ...`
                     own.copy_(written)
+
+    @contextlib.contextmanager
+    def brought_back(self) -> Iterator[None]:
+        """The script may have moved or cast a model that it has done with. Undo that meanwhile."""
+        places = [(each.device, each.dtype) for each in self._parameters]
+        for parameter in self._parameters:
+            parameter.data = parameter.data.to(self.own)
+        yield
+        for parameter, place in zip(self._parameters, places, strict=True):
+            parameter.data = parameter.data.to(*place)

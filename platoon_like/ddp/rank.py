@@ -30,8 +30,6 @@ from platoon_like.errors import Error
 from platoon_like.run.directory import RunDir
 from platoon_like.worker.adapters.torch.optimizer import untraced
 
-NO_STEP = "DDP has averaged no gradients"
-
 
 class Rank:
     """Only this changes the rank's rule. Each new DDP module starts that afresh."""
@@ -65,7 +63,7 @@ class Rank:
             self._modules, self._new = [], []
         status = self.status
         status.rank, status.ranks, status.device = dist.get_rank(), size, str(ddp.device)
-        self.leave_to_ddp(NO_STEP, for_good=False)
+        self._stop_rule()  # whose verdict stands, unless the new module trains too
         self._reporter = self._reporter or Reporter(status, self._directory)
         self._made, self._count = self._made + 1, None
         if ddp.device.type not in ("cpu", "cuda"):
@@ -82,14 +80,12 @@ class Rank:
             self._timer = StepTimer(self._device)
             peers.introduce(self._made, self._config)
 
-    def leave_to_ddp(self, reason: str, for_good: bool = True) -> None:
-        """Be plain DDP, until the next step of a new module. All ranks call it together."""
-        rule, self._rule = self._rule, Rule()
-        rule.stop()
+    def leave_to_ddp(self, reason: str) -> None:
+        """Be plain DDP, until the script makes a new module. All ranks call it together."""
+        self._stop_rule()
+        self._new.clear()
         self.status.follow_ddp(reason)
         self.status.why_equal = None
-        if for_good:
-            self._new.clear()
 
     def takes_hook(self, ddp: DDP, hook: Callable[[dist.GradBucket], Future[Tensor]]) -> bool:
         """Whether our hook will call the script's, since DDP takes no second one."""
@@ -97,7 +93,7 @@ class Rank:
         if wrapped and wrapped.is_hooked and wrapped.scripts_hook:
             return False  # so that DDP refuses it
         if wrapped and wrapped not in self._new:
-            self.leave_to_ddp(OWN_HOOK, for_good=False)
+            self.leave_to_ddp(OWN_HOOK)
         if wrapped and wrapped.is_hooked:
             wrapped.scripts_hook = hook
         return bool(wrapped and wrapped.is_hooked)
@@ -113,7 +109,7 @@ class Rank:
             self.leave_to_ddp("the script captures its steps in a CUDA graph")
         if trains := ddp.module.training or wrapped.trains_in_eval_mode:
             self.status.examples += next((len(t) for t in _tensors(inputs) if t.dim()), 1)
-        return self._rule.forward(trains)
+        return self._rule.forward(wrapped, trains)
 
     @contextlib.contextmanager
     def backward(self, roots: Sequence[Any], accumulates: bool) -> Iterator[None]:
@@ -126,12 +122,13 @@ class Rank:
         elif threading.get_ident() != self._thread:
             yield
         else:
-            before, began = self._sent(), self._device.mark()
+            before, buckets, began = self._sent(), self._buckets, self._device.mark()
             self._wait = before, None
             begin = self._begin_backward if accumulates else lambda: None
             with self._rule.backward(accumulates), _at_the_start(roots, begin):
                 yield
-            if accumulates and self._sent() != before:
+            has_averaged = self._buckets != buckets or (self._syncing and self._sent() != before)
+            if accumulates and has_averaged:
                 self._end_step(began)
 
     @contextlib.contextmanager
@@ -155,6 +152,10 @@ class Rank:
         if not hasattr(sys, "last_value"):
             self._device.close()
         gloo.await_idle_threads()
+
+    def _stop_rule(self) -> None:
+        rule, self._rule = self._rule, Rule()
+        rule.stop()
 
     def _sent(self) -> int:
         return self._buckets + (self._count() if self._count else 0)
@@ -188,7 +189,7 @@ class Rank:
             status.is_save_due = False
 
     def _start_rule(self) -> Rule:
-        new, self._new = self._new, []
+        new, self._new, self.status.why_equal = self._new, [], None
         self._device.synchronize()  # after which all ranks are known to have introduced themselves
         try:
             machines = peers.meet(self._made)

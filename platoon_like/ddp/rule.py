@@ -45,8 +45,8 @@ class Run:
 
 
 class Rule:
-    def forward(self, trains: bool) -> Scope:
-        """What lasts for a DDP module's forward pass."""
+    def forward(self, wrapped: Wrapped, trains: bool) -> Scope:
+        """What lasts for a DDP module's forward pass that has gradients."""
         return contextlib.nullcontext()
 
     def backward(self, accumulates: bool) -> Scope:

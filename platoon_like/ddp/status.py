@@ -19,7 +19,8 @@ class Status:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.rank, self.ranks, self.device = 0, 1, "cpu"
-        self.steps = self.coded_steps = self.exchanges = 0
+        self.steps = self.exchanges = 0
+        self.other_steps = 0  # that were not as DDP's
         self.examples = self.all_examples = 0  # this rank's, and all ranks' at the latest review
         self.wait_seconds = 0.0
         self.scales_loss = False  # the script has used a GradScaler
@@ -29,7 +30,7 @@ class Status:
         self.save_failure: str | None = None
 
         # While the ranks average gradients:
-        self._why_ddp: str | None = None
+        self._why_ddp: str | None = "DDP has averaged no gradients"
         self._bits = AS_DDP
         self._speed_up: str | None = None
         self._advice: str | None = None
@@ -81,7 +82,7 @@ class Status:
         if self.switched_at is not None:
             return self.elastic_lines
         if self._why_ddp:
-            apart = f", apart from {self.coded_steps:,} steps" if self.coded_steps else ""
+            apart = f", apart from {self.other_steps:,} steps" if self.other_steps else ""
             sent = f"{self._why_ddp}, so the run stayed with DDP{apart}"
         else:
             unmeasured = f"gradients went in {self._bits} bits, which was not timed against DDP"

@@ -1,8 +1,10 @@
 """`auto` and `easgd` before the switch: the rule is `equal`, until the ranks may train apart."""
 
+import contextlib
 import math
 import statistics
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -19,11 +21,12 @@ from platoon_like.ddp.agreement import Meter
 from platoon_like.ddp.devices import LAG
 from platoon_like.ddp.elastic import Elastic
 from platoon_like.ddp.equal import NCCL_BYTES, TOO_SOON, Equal
-from platoon_like.ddp.optimizers import WRITES, Optimizers
+from platoon_like.ddp.optimizers import Optimizers
 from platoon_like.ddp.peers import Steps, wait
 from platoon_like.ddp.rule import Rule, Run, Scope
 from platoon_like.ddp.timer import Step, least_wait
 from platoon_like.ddp.wrapped import Wrapped
+from platoon_like.ddp.writes import WRITES, Writes
 
 WINDOW = 10  # steps, between two reviews
 UNLIKE = 0.25  # the persistence from which the ranks' data counts as unlike
@@ -73,14 +76,25 @@ class Warmup(Equal):
         self._optimizers = Optimizers(run.peers, needs_rate_factor=run.config.sync.rule == "auto")
         self._trained: dict[Wrapped, list[nn.Parameter]] = {}  # in the latest window
         self._meter: Meter | None = None
+        self._writes = Writes([], run.peers.device.device)
         self._reviews = self._review()
         self._status.warming_up, self._status.why_equal = True, TOO_SOON
         run.hook_modules()
 
-    def optimizer_step(self, optimizer: Optimizer) -> Scope:
-        if self._optimizers.trains(optimizer):
-            return self._optimizers.watching_step(optimizer)
-        return super().optimizer_step(optimizer)
+    def forward(self, wrapped: Wrapped, trains: bool) -> Scope:
+        if trains:
+            self._writes.check(before_forward=True)
+        return super().forward(wrapped, trains)
+
+    @contextlib.contextmanager
+    def optimizer_step(self, optimizer: Optimizer) -> Iterator[None]:
+        if not self._optimizers.trains(optimizer):
+            yield
+            return
+        self._writes.check()
+        with self._optimizers.watching_step(optimizer):
+            yield
+        self._writes.mark(after_optimizer=True)
 
     def average(self, wrapped: Wrapped, bucket: dist.GradBucket) -> Future[Tensor]:
         if wrapped not in self._trained:
@@ -99,7 +113,7 @@ class Warmup(Equal):
             self.stop()
             (reason, scales_loss), trained = ready.value, (list(self._trained), self._parameters())
             return Elastic(self._run, *trained, self._optimizers, reason, scales_loss, Warmup)
-        self._optimizers.end_backward()
+        self._writes.mark()
         return super().end_step()
 
     def stop(self) -> None:
@@ -114,6 +128,7 @@ class Warmup(Equal):
         """It comes to why the ranks may part, and whether the script scales its loss."""
         run, status, sync = self._run, self._status, self._run.config.sync
         readiness, first_step = Readiness(run.peers.size, run.config.worth), status.steps
+        yield  # after which the weights that DDP averages are known
         while True:
             notes = yield from self._measure(WINDOW if sync.measures_warmup else 2)
             run.adopt(note.change for note in notes)
@@ -132,11 +147,11 @@ class Warmup(Equal):
 
     def _measure(self, steps: int) -> Steps[list[WarmupNote]]:
         run, status, device = self._run, self._status, self._run.peers.device
-        self._trained, meter = {}, Meter()
+        self._writes = Writes(self._parameters(), device.device)
+        self._trained, self._optimizers.recent, meter = {}, {}, Meter()
         self._meter = meter if run.config.sync.measures_warmup else None
-        self._optimizers.watch_for_writes()
         yield from wait(steps)
-        figures = torch.cat([meter.figures(device.device), self._optimizers.written[None]])
+        figures = torch.cat([meter.figures(device.device), self._writes.found[None]])
         read, self._meter = device.download(figures), None
         del meter
         yield from wait(LAG)

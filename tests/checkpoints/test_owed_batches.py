@@ -71,7 +71,7 @@ def test_they_are_trained_on_at_the_last_epochs_rate(sim):
             scheduler.step()
         worker.finish()
 
-    sim.script = script
+    sim.script, sim.pytorch = script, True
     leave_a_batch_owed(sim)
     rates.clear()
     assert sim.start(1).end().state == "finished", sim.log

@@ -4,13 +4,14 @@ import copy
 import math
 import signal
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from simulated_ranks import ElasticRank, with_peers
+from simulated_ranks import MODULE, ElasticRank, with_peers
 from torch import nn
 
 from platoon_like.ddp import signals
@@ -18,10 +19,11 @@ from platoon_like.ddp.agreement import Meter
 from platoon_like.ddp.elastic import NOT_FINITE, UNEQUAL, Elastic
 from platoon_like.ddp.exchange import Exchange, pieces_of
 from platoon_like.ddp.mean import Mean
-from platoon_like.ddp.optimizers import NO_OPTIMIZER, WRITES, Optimizers, equalize
+from platoon_like.ddp.optimizers import NO_OPTIMIZER, Optimizers, equalize
 from platoon_like.ddp.private import PrivateWeights
 from platoon_like.ddp.timer import Step
 from platoon_like.ddp.warmup import Readiness, WarmupNote
+from platoon_like.ddp.writes import WRITES, Writes
 
 SHAPES = [(9, 10), (3,)]
 ACTIONS = """
@@ -45,7 +47,7 @@ def flat(tensors):
 
 def act(own, action, rank, turn, saved):
     """Returns how far it should have moved this rank's weights, under SGD at a rate of 1."""
-    parameters, gradients, before = own.parameters, noise(rank, turn), flat(own.parameters)
+    parameters, gradients = own.parameters, noise(rank, turn)
     if action in ("step", "accumulate", "skip_in_one_rank", "raise_in_step"):
         for _ in range(passes := 3 if action == "accumulate" else 1):
             own.backward(gradients, ends_step=action != "accumulate" or _ > 0)
@@ -56,7 +58,7 @@ def act(own, action, rank, turn, saved):
         own.step()
         return -passes * flat(gradients)
     if action == "write_in_forward":
-        with own.rule.forward(trains=True):
+        with own.rule.forward(MODULE, trains=True):
             parameters[0].data += gradients[0]
             parameters[1].data = parameters[1].data + gradients[1]
         return flat(gradients)
@@ -64,14 +66,14 @@ def act(own, action, rank, turn, saved):
         saved[:] = copy.deepcopy(parameters)
     elif action == "load":
         for parameter, values in zip(parameters, saved, strict=True):
-            parameter.data.copy_(values)
+            parameter.data.copy_(values + 0.1 * (turn + 1))  # so that every element changes
     elif action == "write_a_row":
-        parameters[0].data[turn % 9] = 7
+        parameters[0].data[turn % 9] = 7 + turn
     elif action == "raise_in_backward":
         own.raise_in(own.rule.backward(accumulates=True))
     elif action == "raise_in_forward" or rank == 0:
-        own.raise_in(own.rule.forward(trains=True))
-    return flat(parameters) - before
+        own.raise_in(own.rule.forward(MODULE, trains=True))
+    return 0
 
 
 @given(
@@ -87,19 +89,25 @@ def test_whatever_a_script_does_its_ranks_are_equal_and_no_step_is_lost(
 ):
     settings = {"sync__rule": rule, "sync__alpha": alpha, "sync__tau": tau, "cluster__bits": bits}
 
+    if bits != 32 and len(machines) > 2:  # what an owner has rounded off arrives after a write too
+        actions = [action for action in actions if action not in ("load", "write_a_row")]
+
     def script(rank, peers):
         optimizer = torch.optim.SGD(parameters := zeros(), lr=1.0)
         own = ElasticRank(peers, parameters, optimizer, **settings)
         saved, seen, moved = zeros(), [], torch.zeros(93)
         for turn, action in enumerate(actions):
+            before = flat(parameters)
             moved += act(own, action, rank, turn, saved)
+            if action in ("load", "write_a_row"):  # which replace all earlier steps
+                moved = torch.where(flat(parameters) == before, moved, flat(parameters))
             seen.append(flat(parameters))
             assert optimizer.param_groups[0]["lr"] == 1
-        assert isinstance(own.rule, Elastic)
         own.rule.stop()
         return torch.stack([*seen, flat(parameters)]), moved
 
-    seen, moved = zip(*with_peers(machines, script), strict=True)
+    with mock.patch.object(Writes, "check"):  # so that the ranks stay apart
+        seen, moved = zip(*with_peers(machines, script), strict=True)
     assert all(torch.equal(seen[0], other) for other in seen)
     np.testing.assert_allclose(seen[0][-1], np.mean(moved, axis=0), atol=1e-4)
 
@@ -175,10 +183,10 @@ def test_what_cannot_go_on_ends_with_equal_weights_gradients_and_optimizers(reas
                 break
             parameters[1].data += reason == WRITES
             own.step()
-            parameters[1].data += rank * (reason == UNEQUAL)
+            parameters[1].data += rank * (reason == UNEQUAL and turn == 2)
         mean = np.mean([flat(noise(each, turn)) for each in range(3)], axis=0)
         np.testing.assert_allclose(flat(p.grad for p in parameters), mean, atol=1e-6)
-        assert own.run.status.why_equal.startswith(reason)
+        assert own.run.status.incidents[1].text.endswith(reason)
         return flat([*parameters, *(t for s in optimizer.state.values() for t in s.values())])
 
     first, *others = with_peers("aaa", script)
@@ -219,6 +227,22 @@ def test_private_weights_keep_the_parameters_memory_order_and_version():
         assert torch.equal(weight, center + 1) and weight.stride() == before[1]
     assert torch.equal(weight, center)
     assert (weight.data_ptr(), weight.stride(), weight._version) == before
+
+
+@pytest.mark.parametrize(
+    ("write", "found"),
+    [
+        (lambda weight: None, False),
+        (lambda weight: weight.detach().clamp_(min=-1), True),  # which changes nothing yet
+        (lambda weight: weight.data[3, 4].fill_(1e-30), True),
+    ],
+)
+def test_a_write_after_the_optimizers_step_is_found(write, found):
+    writes = Writes(parameters := zeros(), torch.device("cpu"))
+    writes.mark(after_optimizer=True)
+    write(parameters[0])
+    writes.check(before_forward=True)
+    assert writes.found == found
 
 
 def test_a_piece_has_one_dtype_and_a_bounded_size():

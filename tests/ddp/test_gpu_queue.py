@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from simulated_ranks import run_of
+from simulated_ranks import MODULE, run_of
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -206,9 +206,9 @@ def test_nor_does_an_elastic_step_with_its_reviews(bits):
         optimizer = mock.Mock(param_groups=[{"params": parameters, "lr": 0.1}])
         (optimizers := Optimizers(peers, needs_rate_factor=True)).follow(parameters)
         optimizers.knows = lambda _: True
-        rule = Elastic(run, [], parameters, optimizers, "a test", False, None)
+        rule = Elastic(run, [MODULE], parameters, optimizers, "a test", False, None)
         for _ in range(12):
-            with rule.forward(trains=True):
+            with rule.forward(MODULE, trains=True):
                 pass
             with rule.backward(accumulates=True):
                 rule.begin_averaging()

@@ -1,7 +1,7 @@
 """Ranks as threads, with the real rules. A few lines here stand in for DDP and for `Rank`."""
 
 import contextlib
-from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from threaded_group import Network
@@ -16,7 +16,7 @@ from platoon_like.ddp.status import Status
 from platoon_like.ddp.timer import StepTimer
 from platoon_like.launcher.ddp.settings import config_for
 
-MODULE = SimpleNamespace(bits=32, bucket_elements=1000, hook=lambda _: None)
+MODULE = mock.Mock(bits=32, bucket_elements=1000)
 
 
 def run_of(peers, **settings):
@@ -52,10 +52,12 @@ class ElasticRank:
         with optimizers.watching_step(optimizer):
             pass
         assert optimizers.obstacle() is None
-        self.rule = Elastic(self.run, [], parameters, optimizers, "a test", False, lambda _: Rule())
+        self.rule = Elastic(
+            self.run, [MODULE], parameters, optimizers, "a test", False, lambda _: Rule()
+        )
 
     def backward(self, gradients, ends_step=True):
-        with self.rule.forward(trains=True):
+        with self.rule.forward(MODULE, trains=True):
             loss = sum((p * g).sum() for p, g in zip(self.parameters, gradients, strict=True))
         with self.rule.backward(accumulates=True):
             if (

@@ -44,6 +44,8 @@ class Network:
 
 
 class Group:
+    _device_types = ("cpu",)
+
     def __init__(self, network, rank):
         self._network, self._rank, self._numbers = network, rank, itertools.count(1)
         self._count = 0

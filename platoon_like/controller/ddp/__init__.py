@@ -1,1 +1,1 @@
-"""The controller of `platoon-like torchrun`. It owns the center and reports; the ranks decide."""
+"""The controller of a DDP script's run, which only reports and passes commands on."""

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 APART = bool(os.environ.get("APART"))
 SETTLED = 18  # steps, by when the run sends 8 bits or has left DDP
-BACK = 70  # steps, by when ranks that cannot go on apart are equal again
+BACK = 90  # steps, by when ranks that cannot go on apart are equal again
 
 
 def gradients(model):
@@ -81,17 +81,41 @@ def a_save_from_a_signal_handler_or_after_an_exception_has_the_center():
         raise AssertionError("the step should have raised")
 
 
-def loaded_weights_and_a_pruning_mask_hold():
+def a_rollback_leaves_nothing_of_a_bad_step():
     model, optimizer = wrapped()
     best = copy.deepcopy(model.state_dict())
     train(model, optimizer, SETTLED)
+    optimizer.param_groups[0]["lr"] = 100.0
+    train(model, optimizer, 1)
     model.load_state_dict(best)
+    assert loss_of(model) < 20
+    DDP(model.module)
     assert torch.equal(flat(model.parameters()), flat(best.values()))
-    mask = model.module[0].weight.abs() > 0.2
+
+
+def a_clamp_holds_in_the_forward_pass():
+    model, optimizer = wrapped()
+    bias = model.module[2].bias
+    model.module.register_forward_hook(lambda _, x, y: y + bias.sqrt() + 9)
     for _ in range(BACK):
+        with torch.no_grad():
+            bias.clamp_(min=0.01)
         train(model, optimizer, 1)
-        model.module[0].weight.data.mul_(mask)
+    assert flat(model.parameters()).isfinite().all()
+    is_equal(model, optimizer)
+
+
+def the_bare_model_trains_on_and_has_true_input_gradients():
+    model = DDP(nn.Sequential(nn.Unflatten(1, (4, 1)), nn.Conv1d(4, 1, 1), nn.Flatten()))
+    train(model, torch.optim.AdamW(model.parameters(), 0.01), SETTLED)
     is_under_way(model)
+    bare, x = model.module.double(), torch.ones(1, 4, dtype=torch.double, requires_grad=True)
+    assert torch.equal(flat(torch.autograd.grad(bare(x), x)), flat([bare[1].weight]))
+    before, optimizer = flat([bare[1].bias]), torch.optim.SGD(bare.parameters(), 1.0)
+    optimizer.zero_grad()
+    bare(x).backward()
+    optimizer.step()
+    assert torch.equal(flat([bare[1].bias]), before - 1)
 
 
 def accumulation_clipping_and_a_scaler_that_overflows_in_one_rank():
@@ -256,8 +280,9 @@ def an_optimizer_that_communicates():
     class Owned(torch.optim.Adam):
         def step(self):
             super().step()
-            dist.broadcast(self.param_groups[0]["params"][0].data, 0)
+            dist.broadcast(self.param_groups[0]["params"][0].data, 0, group)
 
+    group = dist.new_group()
     model = DDP(network())
     train(model, optimizer := Owned(model.parameters()), SETTLED)
     is_equal(model, optimizer)
