@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 SOURCE = (Path(__file__).parent.parent / "workers/gpt_ddp.py").read_text()
-BLOCK, TURNS, UNTIMED_TURNS, STARTS = 10, 80, 5, 5
+BLOCK, TURNS, UNTIMED_TURNS, STARTS = 10, 80, 5, 3
 LAST_LINE = "    scheduler.step()\n"
 TAKING_TURNS = f"""{LAST_LINE}
     if _ % {BLOCK} == {BLOCK - 1}:
@@ -35,7 +35,7 @@ WAYS = {
     "staying with DDP": f"{OURS} --set sync.worth=1",
     "as DDP, through our hook": f"{OURS} --set sync.bits=32 --set sync.warmup=1e15",
     "8 bits": f"{OURS} --set sync.bits=8",
-    "auto, after the switch": f"{OURS} --set sync.warmup=1 --tau 1",
+    "auto, after the switch": f"{OURS} --set sync.warmup=1 --tau 1 --set cluster.bits=8",
 }
 
 
@@ -44,8 +44,15 @@ def command(way: str, steps: int) -> list[str]:
     return [sys.executable, *WAYS[way].split(), *flags.split(), *sys.argv[1:]]
 
 
-def time_turns() -> dict[str, list[float]]:
+def loopback_bytes() -> int:
+    counts = Path("/proc/self/net/dev").read_text().partition(" lo:")[2]
+    return int(counts.split()[0])
+
+
+def time_turns() -> tuple[dict[str, list[float]], dict[str, int]]:
+    """Each way's seconds for a step in each turn, and its bytes in its last turn."""
     seconds: dict[str, list[float]] = {way: [] for way in WAYS}
+    sent = {}
     with contextlib.ExitStack() as held:
         jobs = {}
         for way in WAYS:
@@ -60,11 +67,13 @@ def time_turns() -> dict[str, list[float]]:
             job.stdout.readline()
         for _ in range(TURNS):
             for way, job in jobs.items():
+                before = loopback_bytes()
                 job.stdin.write(b"\n")
                 seconds[way].append(float(job.stdout.readline()) / BLOCK)
+                sent[way] = loopback_bytes() - before
         for job in jobs.values():
             job.communicate(b"\n")
-    return {way: own[UNTIMED_TURNS:] for way, own in seconds.items()}
+    return {way: own[UNTIMED_TURNS:] for way, own in seconds.items()}, sent
 
 
 def time_a_start(way: str) -> float:
@@ -81,11 +90,16 @@ def quartiles(values: Iterable[float]) -> str:
 def main() -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     Path("train.py").write_text(SOURCE.replace(LAST_LINE, TAKING_TURNS))
-    seconds = time_turns()
-    print(f"| A step | ms | Over torchrun's | Over one with {ALONE} |")
+    seconds, sent = time_turns()
+    print(f"| A step | ms | Over torchrun's | Over one with {ALONE} | Bytes |")
     for way, own in seconds.items():
         ratios = (quartiles(map(float.__truediv__, own, seconds[w])) for w in ("torchrun", ALONE))
-        print(f"| {way} | {1000 * statistics.fmean(own):.1f} | {' | '.join(ratios)} |")
+        cells = (
+            f"{1000 * statistics.fmean(own):.1f}",
+            *ratios,
+            f"{sent[way] / sent['torchrun']:.2f}",
+        )
+        print(f"| {way} | {' | '.join(cells)} |")
     added = (time_a_start("staying with DDP") - time_a_start("torchrun") for _ in range(STARTS))
     print(f"seconds added to a whole command: {quartiles(added)}")
 

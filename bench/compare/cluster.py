@@ -26,6 +26,7 @@ from trials import (
 DELAY_MS, LINK_STEPS = 20, 3  # the link takes so many steps' time, which leaves DDP a quarter
 WAYS = (*UNCHANGED, "auto")
 SHORT = 0.2  # of the budget, which is enough for DDP's pace and bytes
+SETTLED = 60  # steps, by when `equal` has made its first trial
 ON_TIME = (BF16_DDP, EQUAL)  # whose every step waits for the link
 HEAD = ["method", "examples", "bytes", "seconds", "over DDP's"]
 SHAPES_HEAD = ["machines", "workers each", "method", "examples", "bytes"]
@@ -59,7 +60,9 @@ def shapes(crews: Crews) -> str:
     for machines in (2, 4):
         ddp = replace(baseline.trial, method=DDP, machines=machines, link=Link(mbit=70))
         theirs = _bytes_a_step(crews.run(replace(ddp, stretch=SHORT)))
-        for way in WAYS:
+        short = crews.run(replace(ddp, method=EQUAL, stretch=SHORT, settings=(("sync.bits", 8),)))
+        rows.append([f"{machines}", f"{4 // machines}", "8 bits", "", _bytes([short], theirs)])
+        for way in (ELASTIC, "auto"):
             outcomes = [crews.run(replace(ddp, method=way, seed=seed)) for seed in SEEDS]
             figures = f"{_examples(crews, baseline, outcomes):.2f}", _bytes(outcomes, theirs)
             rows.append([f"{machines}", f"{4 // machines}", way, *figures])
@@ -94,7 +97,7 @@ def _examples(crews: Crews, baseline: Baseline, outcomes: list[Outcome]) -> floa
 
 
 def _bytes(outcomes: list[Outcome], theirs: float) -> str:
-    return f"1/{theirs / statistics.mean(map(_bytes_a_step, outcomes)):.1f}"
+    return f"{statistics.mean(map(_bytes_a_step, outcomes)) / theirs:.2g}"
 
 
 def _bytes_a_step(outcome: Outcome) -> float:
@@ -109,7 +112,9 @@ def _pace(outcome: Outcome) -> float:
 
 def _after_the_warmup(outcome: Outcome) -> tuple[int, float, int]:
     """Its steps, seconds and bytes, from the first mark after the switch."""
-    first, *_, last = (mark for mark in outcome.marks if mark.steps >= (outcome.switched_at or 0))
+    first, *_, last = (
+        mark for mark in outcome.marks if mark.steps >= (outcome.switched_at or SETTLED)
+    )
     return (
         last.steps - first.steps,
         last.seconds - first.seconds,

@@ -5,7 +5,6 @@ At all other times the script has the center, which is equal in all ranks.
 """
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
 from statistics import fmean
@@ -19,16 +18,14 @@ from torch.futures import Future
 from torch.optim import Optimizer
 
 from platoon_like.config.settings import settings_at
-from platoon_like.ddp import signals
-from platoon_like.ddp.devices import LAG, Mark
+from platoon_like.ddp import saving, signals
+from platoon_like.ddp.devices import LAG
 from platoon_like.ddp.equal import Equal
-from platoon_like.ddp.exchange import WHOLE, Exchange, pieces_of
-from platoon_like.ddp.mean import Mean
+from platoon_like.ddp.exchanges import Exchanges
 from platoon_like.ddp.optimizers import Optimizers, equalize, raised_rate
 from platoon_like.ddp.peers import Steps, wait
 from platoon_like.ddp.rule import Rule, Run, Scope
-from platoon_like.ddp.timer import Step, least_wait
-from platoon_like.ddp.tuning import Tuning
+from platoon_like.ddp.timer import Step
 from platoon_like.ddp.wrapped import Wrapped
 from platoon_like.ddp.writes import WRITES, Writes, checksums
 from platoon_like.errors import Error
@@ -73,21 +70,13 @@ class Elastic(Rule):
         self._run, self._status, peers = run, run.status, run.peers
         self._modules, self._parameters, self._optimizers = modules, parameters, optimizers
         self._scales_loss, self._warm_up_again = scales_loss, warm_up_again
-        self._exchanges = [
-            Exchange(piece, Mean(peers.own_group, peers.machines, peers.device, True), peers.size)
-            for piece in pieces_of(parameters)
-        ]
+        self._exchanges = Exchanges(parameters, peers, run.config.cluster.bits)
         self._rate_factor = math.sqrt(peers.size) if run.config.sync.rule == "auto" else 1.0
-        self._tuning = Tuning(run.config.cluster.bits, peers.size)
-        self._alpha, self._tau, self._lag = 1.0, 1, 1  # a mean is awaited in its `lag`-th step
-        self._since_sent = 0
         self._writes = Writes([], peers.device.device)
         self._forwarded: set[Wrapped] = set()  # whose private forward pass awaits its backward pass
         self._stepped: set[Optimizer] = set()  # since the latest averaged backward pass
         self._was_averaged = True  # the latest backward pass
         self._are_gradients_scaled = False
-        self._spans: list[tuple[Mark, Mark]] = []  # of the exchanges since the latest review
-        self._is_private = False
         self._reviews = self._review()
         self._status.switched_at = self._status.steps
         self._apply_settings()
@@ -95,29 +84,26 @@ class Elastic(Rule):
         self._scale_gradients(True)
         optimizers.scale_momentum(1 / self._rate_factor)
         signals.wrap_handlers()
-        _save_checkpoints_from_one_rank()
+        saving.save_checkpoints_from_one_rank()
 
     def forward(self, wrapped: Wrapped, trains: bool) -> Scope:
-        if self._is_private:
-            return super().forward(wrapped, trains)
         if not trains:
             self._forwarded.clear()
             return super().forward(wrapped, trains)
         signals.wrap_handlers()
         self._writes.check(before_forward=True)
         self._forwarded |= {wrapped} & {*self._modules}
-        for exchange in self._exchanges:
-            exchange.follow_center()
-        return self._private()
+        self._exchanges.follow_center()
+        return self._exchanges.private_weights()
 
     @contextlib.contextmanager
     def backward(self, accumulates: bool) -> Iterator[None]:
-        """It has the weights of its forward pass, and adds to gradients at their full size."""
+        """A backward pass has the weights of its forward pass, and adds to unscaled gradients."""
         awaits_a_step = self._are_gradients_scaled and not self._stepped
+        self._was_averaged = False
         if accumulates:
-            self._was_averaged = False
             self._scale_gradients(False)
-        with self._private() if self._forwarded else contextlib.nullcontext():
+        with self._exchanges.private_weights() if self._forwarded else contextlib.nullcontext():
             yield
         if awaits_a_step:
             self._scale_gradients(True)
@@ -133,7 +119,7 @@ class Elastic(Rule):
         self._scale_gradients(True)
         self._writes.check()
         watching = self._optimizers.watching_step(optimizer)
-        with watching, self._private(), raised_rate(optimizer, self._rate_factor):
+        with watching, self._exchanges.private_weights(), raised_rate(optimizer, self._rate_factor):
             yield
         self._writes.mark(after_optimizer=True)
 
@@ -152,20 +138,14 @@ class Elastic(Rule):
         return shared.then(lambda done: gradients.add_(done.value()[0]))
 
     def begin_averaging(self) -> None:
-        """An exchange begins as soon as all ranks are sure to take part, and runs beside the
-        backward pass. To begin it at the end of that costs eight ranks a sixth more examples.
-        """
-        if self._since_sent >= self._tau:
-            self._start_exchange(self._tuning.bits, self._alpha)
+        self._exchanges.start_if_due()
 
     def await_mean(self) -> None:
-        self.begin_averaging()
-        self._since_sent += 1
-        if self._since_sent >= self._lag:
-            self._finish_exchange()
+        self._exchanges.end_step()
 
     def end_step(self) -> Rule:
         self._status.other_steps += 1
+        self._status.exchanges = self._exchanges.count
         self._was_averaged, self._stepped = True, set()
         self._scale_gradients(True)
         try:
@@ -177,8 +157,6 @@ class Elastic(Rule):
                 return self._warm_up_again(self._run)
             self._status.why_equal = f"{ended.value} at step {self._status.steps:,}"
             return Equal(self._run)
-        if self._since_sent >= self._lag:  # which the review may have shortened
-            self._finish_exchange()
         self._writes.mark()
         return self
 
@@ -189,13 +167,8 @@ class Elastic(Rule):
         peers, steps = self._run.peers, self._optimizers.recent
         self._reviews.close()
         self._scale_gradients(False)
-        with signals.held_back(), contextlib.ExitStack() as held:
-            for exchange in self._exchanges:
-                held.enter_context(exchange.weights.brought_back())
-                exchange.follow_center()
-            self.begin_averaging()  # as another rank may have, in a backward pass that then raised
-            self._start_exchange(WHOLE, alpha=1.0)
-            self._finish_exchange()
+        with signals.held_back():
+            self._exchanges.close()
             for parameter in self._parameters:
                 peers.take_rank_0s(parameter)
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -203,7 +176,6 @@ class Elastic(Rule):
                     gradient.data.nan_to_num_(0, 0, 0)
                 peers.sum(gradient.data.div_(peers.size))
             equalize(list(steps), peers)
-        self._exchanges.clear()
         if len(set(peers.compare_now(sum(steps.values())))) > 1:
             self._status.announce(SKIPPED, "warning")
 
@@ -213,38 +185,12 @@ class Elastic(Rule):
             "capture it in the first steps, or run with --rule equal"
         )
 
-    @contextlib.contextmanager
-    def _private(self) -> Iterator[None]:
-        if self._is_private:
-            yield
-            return
-        with signals.held_back(), contextlib.ExitStack() as held:
-            held.callback(torch.clear_autocast_cache)  # which may hold casts of private weights
-            held.callback(setattr, self, "_is_private", False)
-            self._is_private = True
-            for exchange in self._exchanges:
-                held.enter_context(exchange.weights.in_use())
-            yield
-
     def _scale_gradients(self, down: bool) -> None:
         """Have them divided by the rate factor, or at their full size."""
         changes = down != self._are_gradients_scaled and self._rate_factor != 1
         if changes and (given := [p.grad.data for p in self._parameters if p.grad is not None]):
             torch._foreach_mul_(given, self._rate_factor ** (-1 if down else 1))
         self._are_gradients_scaled = down
-
-    def _start_exchange(self, bits: int, alpha: float) -> None:
-        self._finish_exchange()
-        self._since_sent = 0
-        self._status.exchanges += 1
-        for exchange in self._exchanges:
-            exchange.start(bits, alpha)
-
-    def _finish_exchange(self) -> None:
-        with signals.held_back():
-            spans = [exchange.finish() for exchange in self._exchanges]
-        if spans[0] and spans[-1]:
-            self._spans.append((spans[0][0], spans[-1][1]))
 
     def _review(self) -> Steps[str]:
         """Tune the exchanges now and then. It comes to a reason for going back to `equal`."""
@@ -259,82 +205,54 @@ class Elastic(Rule):
                 return UNEQUAL
             run.adopt(note.change for note in notes)
             self._status.all_examples = sum(note.examples for note in notes)
-            self._tune(notes)
-            steps = FIRST_REVIEW if self._tuning.is_trying else min(2 * steps, LONGEST_REVIEW)
+            if means := [note.mean_seconds for note in notes if note.mean_seconds]:
+                self._exchanges.tune([note.steps for note in notes], means)
+            is_trying = self._exchanges.tuning.is_trying
+            steps = FIRST_REVIEW if is_trying else min(2 * steps, LONGEST_REVIEW)
             self._apply_settings()
 
     def _compare_notes(self, steps: int) -> Steps[list[ElasticNote]]:
         run, status, device = self._run, self._status, self._run.peers.device
         checksum = checksums(self._parameters, device.device).sum()
-        sums = torch.stack([exchange.weights.offset_sums for exchange in self._exchanges])
-        figures = checksum, sums.isfinite().all(), self._writes.found
+        figures = checksum, self._exchanges.were_finite(), self._writes.found
         read = device.download(torch.stack([figure.long() for figure in figures]))
-        spans, self._spans = self._spans, []
+        spans, self._exchanges.spans = self._exchanges.spans, []
         yield from wait(LAG)
         center, is_finite, is_written = read().tolist()
-        if not all(map(self._optimizers.knows, self._optimizers.recent)):
-            obstacle: str | None = NEW_OPTIMIZER
-        else:
-            obstacle = (
-                WRITES if is_written else self._optimizers.obstacle() if is_finite else NOT_FINITE
-            )
         note = ElasticNote(
-            obstacle=obstacle,
+            obstacle=WRITES if is_written else self._obstacle() if is_finite else NOT_FINITE,
             checksum=center,
             steps=run.timer.latest(steps),
             mean_seconds=fmean(device.seconds(*span) for span in spans) if spans else None,
             examples=status.examples,
             change=status.changes.popleft() if status.changes else None,
         )
-        return (yield from run.peers.compare(note, min(max(LAG, self._lag), LONGEST_NOTE)))
+        return (
+            yield from run.peers.compare(note, min(max(LAG, self._exchanges.lag), LONGEST_NOTE))
+        )
 
-    def _tune(self, notes: list[ElasticNote]) -> None:
-        """A mean also waits for the others. No period helps with a rank that is always last."""
-        if means := [note.mean_seconds for note in notes if note.mean_seconds]:
-            each_rank = [note.steps for note in notes]
-            steps = [step for own in each_rank for step in own]
-            computing = fmean(step.whole - step.wait for step in steps)
-            before_it = fmean(step.whole - step.backward for step in steps)
-            bits = self._tuning.bits
-            self._tuning.take((before_it + min(means)) / computing, least_wait(each_rank))
-            if self._tuning.bits != bits:
-                self._spans.clear()
+    def _obstacle(self) -> str | None:
+        is_known = all(map(self._optimizers.knows, self._optimizers.recent))
+        return self._optimizers.obstacle() if is_known else NEW_OPTIMIZER
 
     def _apply_settings(self) -> None:
-        run, status, bits = self._run, self._status, self._tuning.bits
-        status.measured_tau = self._tuning.tau
+        run, status, exchanges = self._run, self._status, self._exchanges
+        status.measured_tau = exchanges.tuning.tau
         now = settings_at(
             run.config.sync, status.all_examples, run.peers.size, status.rate, status.measured_tau
         )
         every = run.config.cluster.every if len(set(run.peers.machines)) > 1 else 1
-        self._alpha, self._tau = now.alpha or 0.0, max(now.tau, every)
-        self._lag = math.ceil(min(self._tau, self._tuning.steps_for_a_mean + 1))
-        beta = min(self._alpha * run.peers.size, 1)
-        lacking = round(self._tau / beta) + self._lag - 1 if beta else math.inf
-        some = f"about {lacking:,} steps" if beta else "all steps since"
+        exchanges.configure(now.alpha or 0.0, max(now.tau, every))
+        bits, steps = exchanges.tuning.bits, exchanges.steps_lacking
+        lacking = {1: "the last step", math.inf: "all steps since"}.get(
+            steps, f"about {steps} steps"
+        )
         status.elastic_lines = [
             f"the ranks left DDP at step {status.switched_at:,}{self._raised()}; they exchanged "
-            f"{bits} bit{'s' * (bits > 1)} a weight at tau={self._tau}, so the weights "
-            f"lack {some if lacking > 1 else 'the last step'}"
+            f"{bits} bit{'s' * (bits > 1)} a weight at tau={exchanges.tau}, "
+            f"so the weights lack {lacking}"
         ]
 
     def _raised(self) -> str:
         factor = self._rate_factor
         return f", with the learning rate raised {factor:.2f} times" if factor != 1 else ""
-
-
-@functools.cache
-def _save_checkpoints_from_one_rank() -> None:
-    """`torch.distributed.checkpoint` takes each tensor that all ranks have from any one of them.
-    It would pair one rank's first moments with another's second, so make it take all from one.
-    """
-    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-
-    create = DefaultSavePlanner.create_global_plan
-
-    @functools.wraps(create)
-    def from_the_lowest_rank(planner: Any, all_plans: Any) -> Any:
-        planner.dedup_save_to_lowest_rank = True
-        return create(planner, all_plans)
-
-    DefaultSavePlanner.create_global_plan = from_the_lowest_rank  # type: ignore[method-assign, assignment]

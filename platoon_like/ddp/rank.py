@@ -48,9 +48,7 @@ class Rank:
         self._reporter: Reporter | None = None
         self._thread = threading.get_ident()  # which trains
         self._wait: tuple[int, Mark] = (0, None)  # how much had been sent when it began, and when
-        self._syncing: Wrapped | None = (
-            None  # the module of the latest forward pass, unless no_sync
-        )
+        self._syncing: Wrapped | None = None  # of the latest forward pass, unless under no_sync
         self._is_stepping = False
 
     def wrap(self, ddp: DDP) -> None:

@@ -1,4 +1,7 @@
-"""`platoon-like save`: one rank writes the weights that the script sees."""
+"""Saves: that of `platoon-like save`, and the script's own distributed checkpoints."""
+
+import functools
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -11,7 +14,7 @@ from platoon_like.system import disk
 
 
 def save(modules: list[DDP], run: RunDir, status: Status) -> None:
-    """Frozen parameters are left out, as they are from every center. A failure is only reported."""
+    """Write the model's weights, apart from frozen ones. A failure is only reported."""
     inner = [ddp.module for ddp in modules]
     model = inner[0] if len(inner) == 1 else torch.nn.ModuleList(inner)
     names = {}  # of each tensor, the first if it is tied
@@ -26,3 +29,20 @@ def save(modules: list[DDP], run: RunDir, status: Status) -> None:
         status.save_failure = None
     except Error as error:
         status.save_failure = str(error)
+
+
+@functools.cache
+def save_checkpoints_from_one_rank() -> None:
+    """`torch.distributed.checkpoint` takes each tensor that all ranks have from any one of them.
+    It would pair one rank's first moments with another's second, so make it take all from one.
+    """
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+
+    create = DefaultSavePlanner.create_global_plan
+
+    @functools.wraps(create)
+    def from_the_lowest_rank(planner: Any, all_plans: Any) -> Any:
+        planner.dedup_save_to_lowest_rank = True
+        return create(planner, all_plans)
+
+    DefaultSavePlanner.create_global_plan = from_the_lowest_rank  # type: ignore[method-assign, assignment]
