@@ -70,11 +70,17 @@ def other_rules(arguments: argparse.Namespace) -> None:
 def across_a_slow_link(arguments: argparse.Namespace) -> None:
     if arguments.workers in (None, 2):
         with ClusterCrews(arguments.folder, ["cpu"] * 2, None) as crews:
-            for report in cluster.race(crews, arguments.against):
+            for report in cluster.race_of_workers(crews):
                 print(report, flush=True)
     if arguments.workers in (None, 4):
         with ClusterCrews(arguments.folder, ["cpu"] * 4, None) as crews:
             print(cluster.shapes(crews))
+
+
+def an_unchanged_script_across_a_slow_link(arguments: argparse.Namespace) -> None:
+    with ClusterCrews(arguments.folder, ["cpu"] * 2, None) as crews:
+        for report in cluster.race_of_an_unchanged_script(crews, arguments.against):
+            print(report, flush=True)
 
 
 def _chosen(
@@ -90,7 +96,8 @@ def _chosen(
 PARTS = {
     "time": time_to_the_loss,
     "examples": examples_to_the_loss,
-    "unchanged": examples_of_an_unchanged_script,
+    "unchanged-examples": examples_of_an_unchanged_script,
+    "unchanged-time": an_unchanged_script_across_a_slow_link,
     "period": cost_of_the_period,
     "rules": other_rules,
     "machines": across_a_slow_link,
@@ -105,7 +112,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--workers", type=int, help="for time, the default is one a GPU, or two on the CPU")
     add("--corpus", help="sentence pairs for workers/translate.py")
     add("--fashion", help="the folder of Fashion-MNIST, if it is not Debian's")
-    add("--against", metavar="PYTHON", help="for machines: race the --rule auto that it has too")
+    add(
+        "--against",
+        metavar="PYTHON",
+        help="for unchanged-time: race the --rule auto that it has too",
+    )
     add("--folder", type=Path, default="runs/compare", help="for the outcomes")
     arguments = parser.parse_args()
     known = race.TASKS if arguments.part == "time" else {case.name: case for case in parity.CASES}

@@ -24,41 +24,48 @@ from trials import (
 )
 
 DELAY_MS, LINK_STEPS = 20, 3  # the link takes so many steps' time, which leaves DDP a quarter
-WAYS = (*UNCHANGED, "auto")
+SLOW = Link(mbit=70)
+TWO_RANKS = Trial(replace(GPT, eta=0.002), BIG_BATCH, 2, 0.002)
 SHORT = 0.2  # of the budget, which is enough for DDP's pace and bytes
 SETTLED = 60  # steps, by when `equal` has made its first trial
-ON_TIME = (BF16_DDP, EQUAL)  # whose every step waits for the link
 HEAD = ["method", "examples", "bytes", "seconds", "over DDP's"]
 SHAPES_HEAD = ["machines", "workers each", "method", "examples", "bytes"]
 
 
-def race(crews: Crews, other_python: str | None) -> Iterator[str]:
+def race_of_workers(crews: Crews) -> Iterator[str]:
     """Each machine has one worker, so that two cores are enough."""
-    baseline = ddp_at(crews, Trial(replace(GPT, eta=0.002), BIG_BATCH, 2, 0.002))
-    unlimited = crews.run(ddp := replace(baseline.trial, method=DDP, machines=2, stretch=SHORT))
-    mbit = round(_bytes_a_step(unlimited) / 2 * 8e-6 * _pace(unlimited) / LINK_STEPS, -1)
-    ddp = replace(ddp, stretch=1.0, link=Link(mbit))
-    warmup = tuning.warmup_steps(crews, replace(ddp, method="auto", link=Link()))
-    power_sgd = tuning.fitted(crews, baseline, tuning.power_sgd(crews, baseline, ddp, warmup))
-    for link in (Link(mbit), Link(mbit, DELAY_MS)):
+    baseline = ddp_at(crews, TWO_RANKS)
+    ddp = replace(TWO_RANKS, method=DDP, machines=2)
+    warmup = tuning.warmup_steps(crews, replace(ddp, method="auto"))
+    for link in (SLOW, replace(SLOW, delay_ms=DELAY_MS)):
         ddp = replace(ddp, link=link)
         post_local = tuning.post_local(crews, baseline, ddp, warmup, tau=32)
-        trials = [ddp, replace(ddp, method=BF16_DDP)]
-        trials += [power_sgd] * (not link.delay_ms)  # its three rounds a step suit no delay
-        trials += [tuning.fitted(crews, baseline, post_local)]
-        trials += [replace(ddp, method=way) for way in WAYS]
+        trials = [ddp, tuning.fitted(crews, baseline, post_local), replace(ddp, method="auto")]
+        yield f"{link}\n\n{_table(crews, baseline, trials)}"
+
+
+def race_of_an_unchanged_script(crews: Crews, other_python: str | None) -> Iterator[str]:
+    """The link is sized from DDP's own pace on this host."""
+    baseline = ddp_at(crews, TWO_RANKS)
+    unlimited = crews.run(ddp := replace(TWO_RANKS, method=DDP, machines=2, stretch=2 * SHORT))
+    mbit = round(_bytes_a_step(unlimited) / 2 * 8e-6 * _pace(unlimited) / LINK_STEPS, -1)
+    for link in (Link(mbit), Link(mbit, DELAY_MS)):
+        trials = [ddp := replace(ddp, stretch=1.0, link=link)]
+        if not link.delay_ms:  # fewer bytes do not shorten a delay
+            power_sgd = tuning.power_sgd(crews, baseline, ddp, SETTLED)
+            trials += [replace(ddp, method=BF16_DDP), tuning.fitted(crews, baseline, power_sgd)]
+        trials += [replace(ddp, method=way) for way in UNCHANGED]
         trials += [replace(ddp, method=ELASTIC, python=other_python)] * bool(other_python)
-        outcomes = _in_turns(crews, trials)
-        rows = [_row(crews, baseline, each, outcomes[ddp][0]) for each in outcomes.values()]
-        pace = _pace(outcomes[ddp][0]) / _pace(unlimited)
-        yield f"{link}, which leaves DDP {pace:.2f} of its pace\n\n{table(HEAD, rows)}"
+        rows = _table(crews, baseline, trials)
+        pace = _pace(crews.run(replace(ddp, seed=SEEDS[0]))) / _pace(unlimited)
+        yield f"{link}, which leaves DDP {pace:.2f} of its pace\n\n{rows}"
 
 
 def shapes(crews: Crews) -> str:
     """Four workers share the cores, so their timing means nothing."""
     baseline, rows = ddp_at(crews, Trial(GPT, BIG_BATCH, 4, GPT.eta)), []
     for machines in (2, 4):
-        ddp = replace(baseline.trial, method=DDP, machines=machines, link=Link(mbit=70))
+        ddp = replace(baseline.trial, method=DDP, machines=machines, link=SLOW)
         theirs = _bytes_a_step(crews.run(replace(ddp, stretch=SHORT)))
         short = crews.run(replace(ddp, method=EQUAL, stretch=SHORT, settings=(("sync.bits", 8),)))
         rows.append([f"{machines}", f"{4 // machines}", "8 bits", "", _bytes([short], theirs)])
@@ -69,12 +76,19 @@ def shapes(crews: Crews) -> str:
     return table(SHAPES_HEAD, rows)
 
 
+def _table(crews: Crews, baseline: Baseline, trials: list[Trial]) -> str:
+    """The first of the trials is DDP's."""
+    outcomes = _in_turns(crews, trials)
+    ddp = outcomes[trials[0]][0]
+    return table(HEAD, (_row(crews, baseline, each, ddp) for each in outcomes.values()))
+
+
 def _in_turns(crews: Crews, trials: list[Trial]) -> dict[Trial, list[Outcome]]:
     """Where the link sets the time and the arithmetic is known, one seed is enough."""
     outcomes: dict[Trial, list[Outcome]] = {trial: [] for trial in trials}
     for seed in SEEDS:
         for trial, own in outcomes.items():
-            is_known = trial.method == DDP or (trial.link.delay_ms and trial.method in ON_TIME)
+            is_known = trial.method == DDP or (trial.link.delay_ms and trial.method == EQUAL)
             if not (own and is_known):
                 own.append(crews.run(replace(trial, seed=seed)))
     return outcomes
