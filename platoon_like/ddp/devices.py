@@ -5,6 +5,7 @@ values are asked for at once, and are read `LAG` steps later, when the GPU has l
 """
 
 import contextlib
+import ctypes
 import math
 import queue
 import threading
@@ -42,6 +43,9 @@ class Device(Protocol):
         """Begin to copy a tensor to the host, after any collective `work` that fills it."""
 
     def free_bytes(self) -> float: ...
+
+    def release_memory(self) -> None:
+        """Let the script have the memory again that earlier jobs have used and freed."""
 
     def is_capturing(self) -> bool:
         """Whether work now goes into a CUDA graph, whose replays will run no Python."""
@@ -89,6 +93,10 @@ class Cpu:
 
     def free_bytes(self) -> float:
         return math.inf
+
+    def release_memory(self) -> None:
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps it for the thread
+            trim(0)
 
     def is_capturing(self) -> bool:
         return False
@@ -148,6 +156,9 @@ class Gpu:
 
     def free_bytes(self) -> float:
         return torch.cuda.mem_get_info(self.device)[0]
+
+    def release_memory(self) -> None:
+        """PyTorch's allocator does that by itself, once the script needs it."""
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()

@@ -65,6 +65,8 @@ class Equal(Rule):
             if choice.rest:
                 if not self._mean and choice.bits != AS_DDP:
                     yield from self._prepare()
+                if self._mean and choice.bits == AS_DDP:
+                    run.peers.device.release_memory()
                 self._report()
                 self._bits = choice.bits
                 yield from wait(choice.rest)
