@@ -33,13 +33,12 @@ class Exchange:
         self._views = self.weights.views(self._offset)
         self._arrival: Future[Tensor] | None = None
         self._center_factor = 1.0
-        self._kept: Tensor | None = None  # where the script has not written during this exchange
+        self._kept: Tensor | None = None  # where the script has not written since the latest start
 
     def follow_center(self) -> None:
         """What the script has overwritten is not moved by the steps that are under way either."""
         kept = self.weights.follow_center()
-        if self._arrival:
-            self._kept = kept if self._kept is None else self._kept & kept
+        self._kept = kept if self._kept is None else self._kept & kept
 
     def start(self, bits: int, alpha: float) -> None:
         """What is not finite is not sent, so that the center is never spoilt."""
@@ -47,7 +46,9 @@ class Exchange:
         if alpha != 1:
             self._offset *= alpha
         self._center_factor = self._ranks / max(self._ranks * alpha, 1)
-        self._arrival = self.mean.start(self._offset, bits)
+        if self._kept is not None:
+            self.mean.keep_feedback(self._kept)
+        self._kept, self._arrival = None, self.mean.start(self._offset, bits)
 
     def finish(self) -> tuple[Mark, Mark] | None:
         """Wait for the mean, if one is under way, and move the weights and the center.
@@ -58,7 +59,7 @@ class Exchange:
             return None
         offset, self._arrival, sent = self._arrival.wait(), None, self.mean.sent
         assert sent is not None, "a mean with feedback keeps it"
-        kept, self._kept = self._kept, None
+        kept = self._kept
         self.weights.own += offset if kept is None else offset.mul_(kept)
         if self._center_factor != 1:
             offset *= self._center_factor

@@ -79,6 +79,16 @@ class Mean:
         """
         return self._device.start(lambda: self._average(values, bits, sizes or [len(values)]))
 
+    def keep_feedback(self, kept: Tensor) -> None:
+        """Between two means, forget what was rounded off wherever the flat `kept` is false."""
+        kept = torch.nn.functional.pad(kept, (0, -len(kept) % (self._slices * BLOCK)))
+        for depth, rounded_off in sorted(self._rounded_off.items()):
+            owners = self._levels[depth].owners
+            kept = kept.view(len(owners), -1)[
+                owners.index(self._rank) if self._rank in owners else 0
+            ]
+            rounded_off *= kept
+
     def _average(self, values: Tensor, bits: int, sizes: Sequence[int]) -> Tensor:
         began, parts = self._device.mark(), values.split_with_sizes(list(_joined(sizes)))
         edges = [0, *itertools.accumulate(blocks_of(len(part)) for part in parts)]

@@ -89,9 +89,6 @@ def test_whatever_a_script_does_its_ranks_are_equal_and_no_step_is_lost(
 ):
     settings = {"sync__rule": rule, "sync__alpha": alpha, "sync__tau": tau, "cluster__bits": bits}
 
-    if bits != 32 and len(machines) > 2:  # what an owner has rounded off arrives after a write too
-        actions = [action for action in actions if action not in ("load", "write_a_row")]
-
     def script(rank, peers):
         optimizer = torch.optim.SGD(parameters := zeros(), lr=1.0)
         own = ElasticRank(peers, parameters, optimizer, **settings)

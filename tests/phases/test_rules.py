@@ -130,7 +130,7 @@ def in_turn(lab, script, workers, runs):
 TWINS = """
     import copy, torch, torch.distributed as dist
     from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
-    from platoon_like.worker.ddp.gloo import await_idle_threads
+    from platoon_like.ddp.gloo import await_idle_threads
 
     atexit.register(await_idle_threads)
 
