@@ -130,13 +130,30 @@ class Mean:
         """Each sender has a row for each receiver. Returns the senders' rows for this rank."""
         sends, receives = self._rank in senders, self._rank in receivers
         received = (rows.new_empty if receives else rows.new_zeros)((len(senders), *rows.shape[1:]))
-        self._group.alltoall_base(
-            received if receives else received[:0],
-            (rows if sends else rows[:0]).contiguous(),
-            [int(receives and rank in senders) for rank in range(self._size)],
-            [int(sends and rank in receivers) for rank in range(self._size)],
-        ).wait()
+        if rows.is_cpu:
+            outgoing = dict(zip(receivers, rows, strict=True)) if sends else {}
+            self._send_to_each(
+                outgoing, dict(zip(senders, received, strict=True)) if receives else {}
+            )
+        else:
+            self._group.alltoall_base(
+                received if receives else received[:0],
+                (rows if sends else rows[:0]).contiguous(),
+                [int(receives and rank in senders) for rank in range(self._size)],
+                [int(sends and rank in receivers) for rank in range(self._size)],
+            ).wait()
         return received
+
+    def _send_to_each(self, outgoing: dict[int, Tensor], incoming: dict[int, Tensor]) -> None:
+        """Gloo sends only once the receiver has said that it is ready. In its all-to-all, that word
+        queues behind the receiver's own data, so a link's two directions would take turns.
+        """
+        if self._rank in outgoing:
+            incoming.pop(self._rank).copy_(outgoing.pop(self._rank))
+        works = [self._group.recv([row], rank, 0) for rank, row in incoming.items()]
+        works += [self._group.send([row.contiguous()], rank, 0) for rank, row in outgoing.items()]
+        for work in works:
+            work.wait()
 
 
 def _joined(sizes: Sequence[int]) -> Iterator[int]:

@@ -97,6 +97,14 @@ def test_all_ranks_get_the_same_bits_and_nearly_numpys_mean(machines, bits, size
     assert np.abs(first.numpy() - np.mean(values, axis=0)).max() < 2.5 * ERRORS[bits]
 
 
+@pytest.mark.parametrize("machines", MACHINES)
+def test_a_gpus_all_to_all_gives_what_a_cpus_sends_do(machines):
+    values = [noise(1000, rank) for rank in range(len(machines))]
+    expected, _ = means(machines, values, 16)
+    with mock.patch.object(torch.Tensor, "is_cpu", False):
+        assert all(map(torch.equal, means(machines, values, 16)[0], expected))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_gradients_are_summed_in_float32(dtype):
     values = [torch.full((100,), value, dtype=dtype) for value in (60_000, 60_000, 0)]
@@ -149,7 +157,7 @@ def test_with_feedback_all_that_was_sent_arrives_in_the_end(machines, bits):
 
 
 def test_a_failure_in_the_background_is_raised_where_the_mean_is_awaited():
-    group = mock.Mock(rank=lambda: 0, alltoall_base=mock.Mock(side_effect=OSError("peer is gone")))
+    group = mock.Mock(rank=lambda: 0, recv=mock.Mock(side_effect=OSError("peer is gone")))
     future = Mean(group, "aa", device := Cpu()).start(noise(64), 8)
     with pytest.raises(RuntimeError, match="peer is gone"):
         future.wait()

@@ -31,13 +31,13 @@ class Network:
 
     def post(self, number, sender, parts):
         with self._changed:
-            for receiver, part in enumerate(parts):
+            for receiver, part in parts.items():
                 self._posted[number, sender, receiver] = part.clone()
                 self.bytes[sender, receiver] += part.nbytes * (sender != receiver)
             self._changed.notify_all()
 
-    def collect(self, number, receiver):
-        keys = [(number, sender, receiver) for sender in range(self.size)]
+    def collect(self, number, senders, receiver):
+        keys = [(number, sender, receiver) for sender in senders]
         with self._changed:
             self._changed.wait_for(lambda: self._broken or set(keys) <= set(self._posted), TIMEOUT)
             return [self._posted.pop(key) for key in keys]
@@ -48,7 +48,7 @@ class Group:
 
     def __init__(self, network, rank):
         self._network, self._rank, self._numbers = network, rank, itertools.count(1)
-        self._count = 0
+        self._count, self._sent, self._received = 0, collections.Counter(), collections.Counter()
 
     def rank(self):
         return self._rank
@@ -63,6 +63,16 @@ class Group:
                 part.copy_(values.view(part.shape))
 
         return self._start(rows.split(counts), fill)
+
+    def send(self, tensors, receiver, tag):
+        self._sent[receiver] -= 1  # which numbers no collective
+        self._network.post(self._sent[receiver], self._rank, {receiver: tensors[0]})
+        return SimpleNamespace(wait=lambda: None)
+
+    def recv(self, tensors, sender, tag):
+        self._received[sender] -= 1
+        key = self._received[sender], [sender], self._rank
+        return SimpleNamespace(wait=lambda: tensors[0].copy_(*self._network.collect(*key)))
 
     def allgather(self, outputs, inputs):
         def fill(arrived):
@@ -79,5 +89,8 @@ class Group:
 
     def _start(self, parts, fill):
         self._count = number = next(self._numbers)
-        self._network.post(number, self._rank, parts)
-        return SimpleNamespace(wait=lambda: fill(self._network.collect(number, self._rank)))
+        self._network.post(number, self._rank, dict(enumerate(parts)))
+        everyone = range(self._network.size)
+        return SimpleNamespace(
+            wait=lambda: fill(self._network.collect(number, everyone, self._rank))
+        )
