@@ -13,7 +13,8 @@ from typing import NamedTuple
 from platoon_like.ddp.timer import Timing
 
 AS_DDP = 32  # bits, or whatever the gradients have
-WATCHED_STEPS, BLOCK_STEPS, MOST_STEPS = 8, 4, 40  # in a look at one way, a turn, and a trial's way
+WATCHED_STEPS, MOST_STEPS = 8, 40  # that are timed of the chosen way, and of each way in a trial
+BLOCK_STEPS, WARMING_STEPS = 5, 1  # of a turn. The first is left out: TCP is slow after idling.
 SURE = 2.5  # standard errors
 FIRST_REST, REST_AFTER_A_TRIAL, LONGEST_REST = 16, 500, 10_000  # steps; each is twice the last
 MUCH = 0.25  # of a step, for waiting that is worth advice
@@ -50,7 +51,8 @@ class Choice:
         """`ways` are the fewer bits that the ranks may use."""
         self.rest = 0
         if self._rounds is not None:
-            self._rounds += zip(self.plan, timings, strict=True)
+            steps = enumerate(zip(self.plan, timings, strict=True))
+            self._rounds += (step for at, step in steps if at % BLOCK_STEPS >= WARMING_STEPS)
             self._judge(self._rounds)
             return
         self._note_waits(timings)

@@ -37,7 +37,7 @@ def test_where_nothing_can_pay_no_step_has_fewer_bits():
 
 def test_a_slow_link_gets_8_bits_after_one_round_and_a_true_ratio():
     sent = follow(choice := Choice(0.1), lambda _: SLOW, 50_000)
-    assert set(sent[32:500]) == {8} and sent.count(32) < 100
+    assert set(sent[38:500]) == {8} and sent.count(32) < 100
     assert choice.speed_up() == (
         "steps took 400 ms as DDP's, and 180 ms with 8 bits: 2.2 times as fast, "
         "from 8 steps of each"
@@ -51,7 +51,7 @@ def test_16_bits_are_taken_where_coding_8_costs_more_than_it_saves():
     assert choice.bits == 16
 
 
-@pytest.mark.parametrize("at", range(9, 33, 4))
+@pytest.mark.parametrize("at", range(9, 39, 4))
 @pytest.mark.parametrize("kind", ["evaluation", "cold cache", "ramp", "stall"])
 def test_what_the_script_does_during_a_trial_is_not_taken_for_a_speed_up(kind, at):
     changes = {
