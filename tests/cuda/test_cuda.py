@@ -265,18 +265,39 @@ def test_over_the_double_unusable_setups_are_refused(double_lab, refuses, setup,
     double_lab.launch((ON_GPU, script), sync__center="spread").refuses(status, message)
 
 
-@pytest.mark.parametrize(
-    "architecture",
-    ["sm_90", *(pytest.param(f"sm_{n}", marks=pytest.mark.slow) for n in (75, 80, 100))],
-)
-def test_nvrtc_compiles_the_kernel_and_the_launcher_fits_it(architecture):
-    from cupy_backends.cuda.libs import nvrtc
+class Compiled(Exception):
+    """Carries the machine code and the PTX out of CuPy, before it would load them into a GPU."""
+
+
+def compile_as_a_raw_kernel(architecture, monkeypatch):
+    """Run CuPy's own compiler, so that NVRTC gets every option that CuPy adds to ours."""
+    from cupy._core import core
+    from cupy.cuda import compiler, nvrtc
 
     from platoon_like.center import cuda_passes
 
-    program = nvrtc.createProgram(native.kernel_source(), "kernel.cu", [], [])
-    nvrtc.compileProgram(program, [f"-arch={architecture}", *cuda_passes.OPTIONS])
-    ptx = nvrtc.getPTX(program).decode()
+    def stop(program, get_cubin=nvrtc.getCUBIN):
+        raise Compiled(get_cubin(program), nvrtc.getPTX(program).decode())
+
+    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "1")
+    monkeypatch.setattr(nvrtc, "getCUBIN", stop)
+    choose_target = compiler._get_arch_for_options_for_nvrtc.__wrapped__  # its cache needs a GPU
+    monkeypatch.setattr(compiler, "_get_arch_for_options_for_nvrtc", choose_target)
+    with pytest.raises(Compiled) as compiled:
+        source, options = native.kernel_source(), cuda_passes.OPTIONS
+        core.compile_with_cache(source, options, architecture, prepend_cupy_headers=False)
+    return compiled.value.args
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    ["90", *(pytest.param(n, marks=pytest.mark.slow) for n in ("75", "80", "100", "120"))],
+    ids="sm_{}".format,
+)
+def test_cupy_compiles_the_kernel_and_the_launcher_fits_it(architecture, monkeypatch):
+    cubin, ptx = compile_as_a_raw_kernel(architecture, monkeypatch)
+    assert cubin.startswith(b"\x7fELF") and f".target sm_{architecture}\n" in ptx
+    assert ".ftz." in ptx  # from an option that CuPy adds
     assert "fma." not in ptx and ".local" not in ptx
 
     declared = re.findall(r"\.param [\w. ]*?\.([bu]\d+) [\w. ]*kernel_param_\d(.*?),?\n", ptx)
