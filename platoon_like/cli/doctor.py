@@ -134,7 +134,7 @@ def _missing(machine: Machine) -> Iterator[str]:
     elif devices.cuda_major() < 13 and _version("cupy-cuda13x"):
         yield f"CUDA 13 cannot serve this driver and these GPUs, so the run {devices.needs_cupy()}"
     if not _installed("pynvml"):
-        yield "NVLink, PCIe switches and free GPU memory go unseen: pip install nvidia-ml-py"
+        yield "NVLink and PCIe switches go unseen, and runs start slower: pip install nvidia-ml-py"
 
 
 def _installed(module: str) -> bool:

@@ -13,8 +13,9 @@ from platoon_like.center.passes import Pass
 from platoon_like.center.rules import Rule
 from platoon_like.center.store import Center, Handle
 from platoon_like.controller.context import Context, Part
-from platoon_like.controller.placement import Placement, Room
+from platoon_like.controller.placement import Placement
 from platoon_like.errors import Error, UsageError
+from platoon_like.hardware.room import Needs
 from platoon_like.run import best, checkpoint
 from platoon_like.run import weights as files
 from platoon_like.run.checkpoint import Checkpoint
@@ -23,6 +24,7 @@ from platoon_like.run.weights import HostWeights
 LOCK_SECONDS = 5
 # Joins between machines keep the latest mean, a snapshot, and a slice of what is unsent.
 JOIN_COPIES = 2 + 1 / 3  # in sizes of the model
+JOIN_CHUNKS, CHUNK_BYTES = 4, 64 << 20  # what coding one chunk holds for a moment
 
 
 class CenterOwner(Part):
@@ -62,9 +64,10 @@ class CenterOwner(Part):
     def _planes(self) -> int:
         return self.rule.planes(self._config.sync.outer[1])
 
-    def room_for(self, layout: Layout) -> Room:
-        joins = math.ceil(layout.size * JOIN_COPIES) * self._machines.several
-        return Room(layout.size, layout.size * self._planes, joins)
+    def needs(self, layout: Layout) -> Needs:
+        size, anchors = layout.size, sum(layout.anchor_bytes(self.rule.anchored_roles))
+        joins = math.ceil(size * JOIN_COPIES) + JOIN_CHUNKS * min(size, CHUNK_BYTES)
+        return Needs(size, size * self._planes, joins * self._machines.several, anchors)
 
     def admit(self, layout: Layout) -> Handle | None:
         """Make the center and return its handle or, if there is one, check the model against it."""

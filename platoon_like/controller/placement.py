@@ -4,12 +4,11 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from platoon_like.center.integrity import Finding, Scratch
-from platoon_like.center.probe import Probe
+from platoon_like.center.probe import TIMED_BYTES, Probe
 from platoon_like.center.probe.messages import Outcome, Visitor
 from platoon_like.center.store import Center, Handle
 from platoon_like.config import placement
@@ -18,24 +17,12 @@ from platoon_like.errors import USE_HOST, Error, UsageError
 from platoon_like.hardware import location, nvml, pinning, topology
 from platoon_like.hardware.affinity import Affinity, assign
 from platoon_like.hardware.machine import gpu_index
-from platoon_like.hardware.reader import read_machine
+from platoon_like.hardware.reader import free_memory, read_machine
+from platoon_like.hardware.room import CENTER_SHARE, Needs, Room
 from platoon_like.ipc import messages
 from platoon_like.run import events
 
 TIMED_FROM = 8 << 20  # bytes. A smaller model's exchange is quick anywhere, so it is not timed.
-
-
-class Room(NamedTuple):
-    """How many bytes a model and its center take."""
-
-    model: int
-    center: int  # including all its planes
-    beside: int  # the copies for joins between machines, which lie beside the first shard
-
-    def on(self, gpu: str, center: str) -> int:
-        """The bytes that `gpu` must hold if the center's location is `center`."""
-        shards = location.shards(center)
-        return self.center * shards.count(gpu) // len(shards) + self.beside * (gpu == shards[0])
 
 
 class Placement(Part):
@@ -49,8 +36,8 @@ class Placement(Part):
         super().__init__(context)
         self._name, config = name, self._config
         self._machine = placement.machine_for(config)
-        self._plan = plan = placement.place(self._machine, config)
         self._devices = config.devices  # a worker started by hand may bring another
+        self._plan = plan = self._with_room_to_probe(placement.place(self._machine, config))
         self._location: str | None = None
         self._paths: list[str] = []
         self._scratches: dict[int, tuple[Scratch, str]] = {}
@@ -74,11 +61,11 @@ class Placement(Part):
         self._devices[rank] = device if visible else "cpu"
         return assign(self._machine, self._devices, self._config.run.cpus).affinities[rank]
 
-    def path_check(self, rank: int, room: Room, weights_device: str) -> messages.PathCheck:
+    def path_check(self, rank: int, needs: Needs, weights_device: str) -> messages.PathCheck:
         """Prepare the check of a worker's path, which must succeed before it may attach."""
         is_validator = rank == len(self._config.run.devices)  # it must not settle the place
         if self._location is None and not (is_validator and self._plan.on_gpus):
-            self._location = self._settle(room, weights_device)
+            self._location = self._settle(needs, weights_device)
         if self._location is None:
             return messages.PathCheck(pending=True)
         if not location.gpus(self._location) and weights_device == "cpu":
@@ -115,18 +102,32 @@ class Placement(Part):
         for rank in list(self._scratches):
             self._drop_scratch(rank)
 
-    def _settle(self, room: Room, weights_device: str) -> str | None:
+    def _room(self) -> Room:
+        """The GPUs' room as it is now. It reads each one's free memory once at most."""
+        free = functools.cache(functools.partial(free_memory, self._machine))
+        return Room(self._machine, self._devices, free)
+
+    def _with_room_to_probe(self, plan: placement.Placement) -> placement.Placement:
+        """Rule out the places whose probe could crowd out a worker, unless the user chose them."""
+        if self._config.sync.center != "auto":
+            return plan
+        lacks_room = functools.partial(self._room().for_probe, timed_bytes=TIMED_BYTES)
+        obstacles = {each: why or lacks_room(each) for each, why in plan.on_gpus.items()}
+        return replace(plan, on_gpus=obstacles)
+
+    def _settle(self, needs: Needs, weights_device: str) -> str | None:
         """Where the center goes, or None until the probe is over."""
         plan, auto = self._plan, self._config.sync.center == "auto"
         chosen = plan.on_host
         if plan.on_gpus and not (auto and weights_device == "cpu"):
             if self._probe:
-                is_timed = len(self._probed) > 1 and room.model >= TIMED_FROM
-                self._probe.finish(room.model * is_timed)
+                is_timed = len(self._probed) > 1 and needs.model >= TIMED_FROM
+                self._probe.finish(needs.model * is_timed)
                 if not self._probe.done():
                     return None
                 self._outcomes = self._probe.outcomes()
-            chosen = self._choose(room, auto)
+                self._end_probe()  # or its helpers' memory would count as taken for good
+            chosen = self._choose(needs, auto)
         self._end_probe()
         self._paths = [
             topology.path(self._machine, "cpu" if weights_device == "cpu" else device, chosen)
@@ -134,8 +135,8 @@ class Placement(Part):
         ]
         return chosen
 
-    def _choose(self, room: Room, auto: bool) -> str:
-        plan, lacks_room = self._plan, functools.partial(self._lacks_room, room, auto)
+    def _choose(self, needs: Needs, auto: bool) -> str:
+        plan, lacks_room = self._plan, functools.partial(self._lacks_room, needs, auto)
         chosen, reason = placement.choose(plan, self._outcomes, lacks_room)
         if reason and auto:
             self._log.warn(f"the center goes {placement.describe_refusal(plan, chosen, reason)}")
@@ -144,18 +145,15 @@ class Placement(Part):
             raise kind(f"sync.center is {self._config.sync.center}, but {reason}; {USE_HOST}")
         return chosen
 
-    def _lacks_room(self, room: Room, leave_room: bool, center: str) -> str | None:
+    def _lacks_room(self, needs: Needs, auto: bool, center: str) -> str | None:
         """Why the center does not fit at the location `center`, or None if it fits.
 
         A trial allocation comes last, as it costs a CUDA context on each GPU.
         """
-        for gpu in location.gpus(center) if leave_room else ():
-            free = nvml.free_memory(described := self._machine.gpu(gpu))
-            free = described.memory if free is None else free
-            if reason := topology.crowding(room.on(gpu, center), free):
-                return reason
+        if reason := self._room().for_center(center, needs, CENTER_SHARE if auto else 1):
+            return reason
         try:
-            Center.create(center, room.center, self._name, self._block.locks).close()
+            Center.create(center, needs.center, self._name, self._block.locks).close()
         except Error as error:
             return Finding.of(error).problem
         return None

@@ -1,9 +1,10 @@
-"""What the CUDA driver says of the visible GPUs. It needs no CuPy, and makes no context.
+"""What the CUDA driver says of the visible GPUs. It needs no CuPy, and keeps no context.
 
 The driver itself applies CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, so indices, UUIDs and MIG
 UUIDs mean here exactly what they mean to a worker.
 """
 
+import contextlib
 import ctypes
 import functools
 import uuid
@@ -42,6 +43,22 @@ def can_access(index: int, peer: int) -> bool:
     answer = c_int()
     failed = _library().cuDeviceCanAccessPeer(byref(answer), _device(index), _device(peer))
     return not failed and bool(answer.value)
+
+
+def free_memory(index: int) -> int:
+    """A GPU's free bytes, as seen from a context that lasts only for this call.
+
+    That takes a fraction of a second. The answer is 0 if no context can be made there.
+    """
+    device, context = _device(index), ctypes.c_void_p()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    with contextlib.suppress(Error), contextlib.ExitStack() as held:
+        _call("cuDevicePrimaryCtxRetain", byref(context), device)
+        held.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
+        _call("cuCtxPushCurrent_v2", context)
+        held.callback(_call, "cuCtxPopCurrent_v2", byref(context))
+        _call("cuMemGetInfo_v2", byref(free), byref(total))
+    return free.value
 
 
 def version() -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from platoon_like.hardware import driver, memory, nvml, sysfs
-from platoon_like.hardware.machine import Gpu, Link, Machine, Route
+from platoon_like.hardware.machine import Gpu, Link, Machine, Route, gpu_index
 
 
 def read_machine(*, gpus: bool, root: Path = Path("/"), allowed: Set[int] | None = None) -> Machine:
@@ -19,6 +19,12 @@ def read_machine(*, gpus: bool, root: Path = Path("/"), allowed: Set[int] | None
         no_memory_policy=memory.obstacle(),
         cpu_quota=sysfs.cpu_quota(root),
     )
+
+
+def free_memory(machine: Machine, gpu: str) -> int:
+    """A GPU's free bytes. NVML is asked first, since the driver answers only within a context."""
+    free = nvml.free_memory(machine.gpu(gpu))
+    return driver.free_memory(gpu_index(gpu)) if free is None else free
 
 
 def _gpus(root: Path) -> tuple[Gpu, ...]:

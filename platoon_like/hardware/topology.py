@@ -5,11 +5,6 @@ from itertools import combinations, permutations, product
 
 from platoon_like.hardware import location
 from platoon_like.hardware.machine import Machine, Route, gpu_index
-from platoon_like.text import sizes
-
-# The most of a GPU's free memory that the center may take. When it is made, training has yet to
-# allocate gradients and two moments, each of the center's size.
-CENTER_SHARE = 1 / 4
 
 
 def best_devices(
@@ -56,14 +51,6 @@ def obstacle(machine: Machine, center: str, devices: Sequence[str]) -> str | Non
         if not machine.link(device, shard).peer:
             return f"not every GPU can reach it ({device} has no peer access to {shard})"
     return None
-
-
-def crowding(size: int, free: int) -> str | None:
-    """Why a center of `size` bytes should stay off a GPU that has `free` bytes."""
-    if size <= free * CENTER_SHARE:
-        return None
-    needed, room = sizes(size, free)
-    return f"its {needed} would leave too little of the {room} that is free there for training"
 
 
 def crossing(machine: Machine, workers: Collection[str], center: str) -> str | None:

@@ -47,7 +47,7 @@ def test_cpu_workers_on_a_host_center_have_nothing_to_check(lab):
         ({"DOUBLE_REFUSES": "reads"}, "that cuda:1 read was corrupt (1 of 1,048,576 values"),
         ({"DOUBLE_REFUSES": "writes"}, "that cuda:1 wrote arrived corrupt"),
         ({"DOUBLE_REFUSES": "crash"}, "the test on cuda:1 ended: killed by SIGKILL"),
-        ({"DOUBLE_FREE": "100"}, "would leave too little"),
+        ({"DOUBLE_FREE": "100"}, "a test of the path needs"),
     ],
 )
 def test_over_the_double_auto_moves_to_the_host_and_says_why(double_lab, fault, reason):
@@ -75,6 +75,12 @@ def test_over_the_double_an_explicit_center_fails_with_the_reason(
     script = TRAIN.replace("np.zeros(", 'np.zeros(dtype="float16", shape=')  # half of its center
     process = double_lab.launch((ON_GPU, script), sync__center="cuda:0")
     process.refuses(status, "sync.center is cuda:0, but", reason)
+
+
+def test_over_the_double_an_explicit_center_needs_room_for_the_controllers_context(double_lab):
+    double_lab.env["DOUBLE_FREE"] = "500000000"
+    process = double_lab.launch((ON_GPU, TRAIN), sync__center="cuda:1")
+    process.refuses(1, "sync.center is cuda:1, but it needs", "on cuda:1")
 
 
 def test_over_the_double_auto_times_each_place_and_takes_the_fastest(double_lab):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from scenarios import ON_GPU
 
-from platoon_like.hardware import nvml
+from platoon_like.hardware import driver, nvml
 from platoon_like.hardware.machine import bus_id, parse_ranges
 from platoon_like.hardware.reader import read_machine
 
@@ -33,6 +33,11 @@ def test_nvml_knows_each_gpu_and_route():
     assert all(0 < nvml.free_memory(gpu) <= gpu.memory for gpu in gpus)
     buses = len({gpu.bus for gpu in gpus})
     assert len(nvml.routes(gpus)) == buses * (buses - 1)
+
+
+def test_the_driver_gives_each_gpus_free_memory():
+    gpus = read_machine(gpus=True).gpus
+    assert all(0 < driver.free_memory(index) < gpu.memory for index, gpu in enumerate(gpus))
 
 
 def test_each_worker_runs_near_its_gpu(gpu_lab):

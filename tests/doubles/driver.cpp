@@ -1,7 +1,8 @@
 // Built as libcuda.so.1: a driver that describes imaginary GPUs, and hands any work to the double.
 // DOUBLE_BUSES gives their PCI buses in CUDA's order, as two hex digits each.
 // DOUBLE_REFUSES may list "peer", "sharing" (exclusive compute mode), "whole" (they are MIG) and
-// "turing" (they are older). DOUBLE_CUDA gives the driver's version.
+// "turing" (they are older). DOUBLE_CUDA gives the driver's version, and DOUBLE_FREE each GPU's
+// free memory. With none free, no context can be made.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -18,6 +19,8 @@ static int answer(T* place, V value) {
     return 0;
 }
 
+static long free_bytes() { return getenv("DOUBLE_FREE") ? atol(getenv("DOUBLE_FREE")) : 15'000'000'000; }
+
 static int (*serve)(const char* name, long, long, long);
 static thread_local long context;  // a thread has none until it is given one
 
@@ -33,6 +36,13 @@ int cuMemcpyAsync(long to, long from, long size, void*) { return serve("copy", t
 int cuEventRecord(long event, void*) { return serve("record", event, 0, 0); }
 int cuEventSynchronize(long event) { return serve("synchronize", event, 0, 0); }
 int cuStreamSynchronize(void*) { return serve("drain", 0, 0, 0); }
+
+int double_retained;  // the contexts that have not been released
+int cuDevicePrimaryCtxRetain(long* made, int) { return free_bytes() ? ++double_retained, answer(made, 8) : 2; }
+int cuDevicePrimaryCtxRelease_v2(int) { return --double_retained < 0; }
+int cuCtxPushCurrent_v2(long pushed) { return answer(&context, context << 8 | pushed); }
+int cuCtxPopCurrent_v2(long*) { return answer(&context, context >> 8); }
+int cuMemGetInfo_v2(size_t* free, size_t*) { return (context & 255) == 8 ? answer(free, free_bytes()) : 201; }
 
 int cuInit(unsigned) { return 0; }
 int cuDriverGetVersion(int* version) { return answer(version, getenv("DOUBLE_CUDA") ? atoi(getenv("DOUBLE_CUDA")) : 12040); }

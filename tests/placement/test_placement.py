@@ -12,7 +12,6 @@ from platoon_like.center.integrity import Finding
 from platoon_like.center.probe.messages import Outcome
 from platoon_like.config import placement
 from platoon_like.config.schema import Config, Run, Sync, Validation
-from platoon_like.controller.placement import Room
 from platoon_like.hardware import topology
 from platoon_like.hardware.machine import cpus_of, format_ranges, parse_ranges
 
@@ -207,11 +206,6 @@ def test_auto_takes_the_fastest_place_that_works(speeds, broken, full, expected)
     assert (chosen, reason or None) == expected
 
 
-def test_a_gpu_needs_room_for_its_shards_and_the_first_for_what_joins_keep():
-    room, center = Room(model=100, center=400, beside=230), "cuda:1,cuda:0,cuda:0,cuda:2"
-    assert [room.on(gpu, center) for gpu in gpus(0, 1, 2)] == [200, 330, 100]
-
-
 @pytest.mark.parametrize(
     ("machine", "reason", "alone"),
     [
@@ -229,11 +223,6 @@ def test_what_rules_out_a_gpu_center(machine, reason, alone):
 def test_on_one_node_an_unknown_node_is_that_one():
     plan = place(machines.CONSUMER, gpus(0, 1))
     assert (cpus(plan), plan.notes) == (["0-7,16-23", "8-15,24-31"], [])
-
-
-def test_a_center_leaves_room_for_training():
-    assert topology.crowding(10**9, 4 * 10**9) is None
-    assert "1,001 MB would leave too little of the 4,000" in topology.crowding(1001e6, 4e9)
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,20 @@ def test_over_the_double_without_nvml_routes_follow_the_nodes(double_lab, root):
     assert machine.gpus[0].links[1:] == links
 
 
+@pytest.mark.parametrize("free", [0, 123_456])
+def test_over_the_double_without_nvml_the_driver_gives_the_free_memory(double_lab, free):
+    script = f"""
+        {NO_NVML}
+        import ctypes
+        from platoon_like.hardware import driver, reader
+        free = reader.free_memory(reader.read_machine(gpus=True), "cuda:1")
+        contexts = ctypes.c_int.in_dll(ctypes.CDLL(driver.DRIVER), "double_retained")
+        mark("found", [free, contexts.value])
+    """
+    double_lab.python(double_lab.script(script), DOUBLE_FREE=str(free)).ends()
+    assert double_lab.value("found") == [free, 0]
+
+
 @pytest.mark.slow
 def test_over_the_double_a_run_takes_the_nvlink_pair(double_lab):
     double_lab.env["DOUBLE_BUSES"] = "AF,3B,1A,3A"

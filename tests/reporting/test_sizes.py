@@ -5,10 +5,11 @@ import os
 import shutil
 import types
 
+import machines
 import pytest
 
 from platoon_like import Error
-from platoon_like.hardware import topology
+from platoon_like.hardware.room import CONTEXT_BYTES, Needs, Room
 from platoon_like.ipc import channel
 from platoon_like.system import shared_memory
 from platoon_like.text import sizes
@@ -51,6 +52,6 @@ def test_shared_memory_that_just_fails_to_fit(monkeypatch):
 
 
 def test_a_center_that_just_fails_to_fit_on_a_gpu():
-    assert "its 9,100,000 bytes would leave too little of the 9,000,000 bytes" in topology.crowding(
-        9_100_000, 9_000_000
-    )
+    room = Room(machines.NVSWITCH, [], lambda _: CONTEXT_BYTES + 9_000_000)
+    problem = room.for_center("cuda:0", Needs(9_100_000, 9_100_000))
+    assert "9,100,000 bytes on cuda:0, and would leave too little of 9,000,000 bytes" in problem

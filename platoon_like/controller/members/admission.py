@@ -38,8 +38,8 @@ class Admission(Coordinator):
     def handle(self, member: Member, request: messages.Arrival, caller: Caller) -> None:
         match request:
             case messages.CheckPath():
-                room, device = self._center.room_for(request.layout), request.weights_device
-                caller.reply(self._center.placement.path_check(member.rank, room, device))
+                needs, device = self._center.needs(request.layout), request.weights_device
+                caller.reply(self._center.placement.path_check(member.rank, needs, device))
             case messages.PathChecked():
                 self._center.placement.confirm_path(member.rank, request.finding)
                 caller.reply()
