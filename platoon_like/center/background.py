@@ -29,15 +29,17 @@ class Background:
         walk.arm(op, alpha, key)
         native.order(self._address)
 
+    def has_done(self, size: int) -> bool:
+        """Whether `wait_for(size)` would return at once."""
+        return int(self._job.done) >= self._stripes_in(size)
+
     def wait_for(self, size: int) -> int:
         """Wait until the pass is done with the weights in the center's first `size` bytes.
 
         Returns how many bytes are done by now. Waiting for the whole center also waits for the last
         lock to be dropped.
         """
-        stripes = self._pass.stripes
-        wanted = ENDED if size >= stripes.size else -(-size // stripes.stripe_bytes)
-        done = self._await(wanted)
+        stripes, done = self._pass.stripes, self._await(self._stripes_in(size))
         if done == ENDED and self._pass.state.done < stripes.count:  # one of these two calls raises
             stripes.check()
             self._pass.conclude(background=True)
@@ -54,6 +56,10 @@ class Background:
         native.order(self._address)
         self._thread.join()
         self._job.done = ENDED
+
+    def _stripes_in(self, size: int) -> int:
+        stripes = self._pass.stripes
+        return ENDED if size >= stripes.size else -(-size // stripes.stripe_bytes)
 
     def _await(self, stripes: int) -> int:
         done: int

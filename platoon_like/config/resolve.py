@@ -30,7 +30,8 @@ def resolve(
     `earlier` is the config that the run had before, if it is being resumed.
     """
     chosen = _merge(*layers)
-    chosen = {k: Entry(k, value, k) for k, value in _defaults(chosen, earlier).items()} | chosen
+    defaults = _defaults(chosen, earlier, for_ddp)
+    chosen = {key: Entry(key, value, key) for key, value in defaults.items()} | chosen
     chosen["run.devices"] = _devices(chosen.pop("run.workers", None), chosen)
     config = msgspec.convert(_tables(chosen.values()), Config)
     if not for_ddp:
@@ -96,7 +97,7 @@ def load(text: str) -> Config:
     return msgspec.convert(tomllib.loads(text), Config)
 
 
-def _defaults(chosen: Mapping[str, Entry], earlier: Config | None) -> dict[str, Any]:
+def _defaults(chosen: Mapping[str, Entry], earlier: Config | None, for_ddp: bool) -> dict[str, Any]:
     """The defaults that depend on what the user chose for other keys."""
     values = {key: entry.value for key, entry in chosen.items()}
     strength: dict[str, Any] = {"sync.beta": settings.DEFAULT_BETA}
@@ -106,6 +107,8 @@ def _defaults(chosen: Mapping[str, Entry], earlier: Config | None) -> dict[str, 
         tau = 1 if values.get("run.deterministic") else "auto"
         warmup = earlier.sync.warmup if earlier and earlier.sync.rule == "auto" else "auto"
         others = {"sync.tau": tau, "sync.warmup": warmup, "cluster.bits": "auto"}
+        if not for_ddp:
+            others["sync.overlap"] = "auto"
     if (others | values).get("cluster.bits", 32) != 32:
         others["cluster.every"] = 1
     return others if chosen.keys() & STRENGTHS else others | strength

@@ -90,7 +90,7 @@ class Sync(Struct, frozen=True):
             f'{MAX_SHARDS} shards, each "host" or like "cuda:0"'
         ),
     ] = "auto"
-    overlap: Switch = False
+    overlap: Annotated[bool | Literal["auto"], Meta(description='true, false or "auto"')] = False
     stripe_mib: Annotated[
         Annotated[float, Meta(gt=0, le=2**20)] | None, Meta(description="a number of MiB above 0")
     ] = None

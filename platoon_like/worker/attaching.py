@@ -37,8 +37,9 @@ def attach(
 
     Returns the replica, and the state to restore after a restart or a resume.
     """
-    model, optimizers, kind = given.model, given.model.optimizers, _replica_kind(connection, given)
+    model, optimizers = given.model, given.model.optimizers
     require_device(survey := model.survey(), connection.device)
+    kind = _replica_kind(connection, given, survey.device)
     check_path(connection, survey)
     rate = optimizers.rate if optimizers else None
     request = messages.Attach(connection.rank, survey.layout, given.validate is not None, rate)
@@ -49,11 +50,13 @@ def attach(
     return replica, attached.saved_state
 
 
-def _replica_kind(connection: Connection, given: Attachments) -> Callable[..., Replica]:
+def _replica_kind(
+    connection: Connection, given: Attachments, device: str
+) -> Callable[..., Replica]:
     if given.rule and not connection.is_validator:
         user_rule.require_served(given.rule, connection)
         return functools.partial(user_rule.UserRuleReplica, given.rule)
-    return overlap.OverlappingReplica if overlap.applies(connection, given.model) else Replica
+    return overlap.replica_kind(connection, given.model, device)
 
 
 def check_path(connection: Connection, survey: Survey) -> None:

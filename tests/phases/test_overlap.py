@@ -3,23 +3,28 @@
 import contextlib
 import copy
 import ctypes
+import dataclasses
 import os
 import signal
 import sys
 import threading
 import time
+import types
 
 import pytest
 import torch
 from lab import TIMEOUT, until
-from models import ALPHA, FLAGS, MODELS, assert_same, by_hand, plain_loop, sgd
+from models import ALPHA, FLAGS, MODELS, TAU, assert_same, by_hand, plain_loop, sgd
 from safetensors.torch import load_file
 from torch import nn
 
 from platoon_like import Error
 from platoon_like.center import native
 from platoon_like.center.background import ENDED
-from platoon_like.worker.adapters.torch import guards
+from platoon_like.config import entries, resolve
+from platoon_like.worker.adapters.torch import guards, streams
+from platoon_like.worker.adapters.torch.module import ModuleModel
+from platoon_like.worker.exchange import blocking_cost, overlap
 
 PAGE_MIB = 1 / 256
 OVERLAP = (*FLAGS, "--set=sync.overlap=true", f"--set=sync.stripe_mib={PAGE_MIB}")
@@ -183,11 +188,31 @@ def test_an_exchange_does_not_wait_for_the_whole_device(join, monkeypatch):
     worker = join(*OVERLAP)
     moved_model(worker)
     calls, walk = [], worker._participant.replica._pass
-    monkeypatch.setattr(walk, "settle", lambda: calls.append("device"))
+    monkeypatch.setattr(walk, "settle", lambda stream=None: stream == 0 or calls.append("device"))
     monkeypatch.setattr(walk, "follow", lambda stream: calls.append("stream"))
     for _ in range(4):
         worker.step()
     assert calls == ["stream"] * 2
+
+
+def test_a_wait_for_the_scripts_own_queued_work_is_not_the_exchanges_time(join, monkeypatch):
+    worker = join(*OVERLAP)
+    model, replica = moved_model(worker), worker._participant.replica
+    clock = types.SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(overlap, "time", clock)
+    before = replica._slot.sync_seconds
+
+    with contextlib.ExitStack() as held:
+
+        def finish_queued_work(stream):
+            clock.monotonic = lambda: 1000
+            held.close()
+
+        held.enter_context(holding(stripes_of(worker), 0))
+        monkeypatch.setattr(replica._pass, "settle", finish_queued_work)
+        worker.step()
+        model(torch.zeros(4))
+    assert (clock.monotonic(), replica._slot.sync_seconds) == (1000, before)
 
 
 def test_the_pass_goes_on_while_the_script_holds_the_gil(join):
@@ -249,6 +274,143 @@ def test_where_it_cannot_apply_it_says_so(join, flag, model, reason):
     worker = join(*OVERLAP, f"--set={flag}")
     with pytest.warns(UserWarning, match=f"exchanges block: .*{reason}"):
         worker.attach(model())
+
+
+@pytest.mark.parametrize("kind", streams.GRAPHS, ids=lambda kind: kind.__name__)
+def test_a_graphs_capture_is_noticed_before_it_begins(monkeypatch, kind):
+    calls = []
+    for each in streams.GRAPHS:
+        monkeypatch.setattr(each, "capture_begin", lambda _: calls.append("capture"))
+    monkeypatch.setattr(torch.cuda.Stream, "__new__", torch.cuda.Stream.__new__)
+    watch = streams.Watch()
+    watch.before_a_capture.append(lambda: calls.append("wait"))
+    kind.capture_begin(None)
+    assert watch.has_graphs and calls == ["wait", "capture"]
+
+
+@pytest.mark.parametrize(
+    ("given", "for_ddp", "expected"),
+    [
+        ({"sync.rule": "auto"}, False, "auto"),
+        ({"sync.rule": "auto", "sync.overlap": False}, False, False),
+        ({"sync.rule": "auto"}, True, False),
+        ({"sync.rule": "easgd"}, False, False),
+    ],
+)
+def test_only_a_workers_auto_rule_chooses_overlap_by_default(given, for_ddp, expected):
+    layer = [entries.checked(key, value) for key, value in given.items()]
+    assert resolve.resolve(layer, for_ddp=for_ddp).sync.overlap == expected
+
+
+def verdicts(exchange_ms, step_ms, tensors=10):
+    """What is decided before each of these exchanges."""
+    cost, now, exchanging = blocking_cost.BlockingCost(tensors), 0, 0
+    for ms in exchange_ms:
+        yield cost.is_worth_hiding(now / 1000, exchanging / 1000)
+        now, exchanging = now + ms + step_ms, exchanging + ms
+
+
+def test_costly_exchanges_are_hidden_for_good_once_eight_have_been_timed():
+    assert list(verdicts([1] * 8 + [3] * 8 + [0] * 20, step_ms=100)) == [False] * 16 + [True] * 20
+
+
+@pytest.mark.parametrize(
+    ("exchange_ms", "step_ms", "tensors"),
+    [([2] * 20, 100, 10), ([3] * 20, 10, 200), ([1, 1, 1, 900] * 5, 100, 10)],
+    ids=["a small share", "many small tensors", "stalls"],
+)
+def test_other_exchanges_go_on_blocking(exchange_ms, step_ms, tensors):
+    assert not any(verdicts(exchange_ms, step_ms, tensors))
+
+
+@pytest.fixture
+def choosing(join, monkeypatch):
+    """A worker that has a spare core, and finds every exchange worth hiding."""
+    monkeypatch.setattr(blocking_cost.BlockingCost, "is_worth_hiding", lambda *_: True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 0)
+    return lambda *flags: join(*OVERLAP, "--set=sync.overlap=auto", *flags)
+
+
+def overlaps(worker):
+    """Take a period's steps, and tell whether their exchange was left to run in the background."""
+    worker.sync()
+    for _ in range(TAU):
+        worker.step()
+    return worker._participant.replica.in_flight
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_auto_overlaps_a_plain_loop(choosing, name):
+    worker, model, flights = choosing(), CASES[name](), []
+    worker.attach(model, optimizer := sgd(model))
+    plain_loop(model, optimizer, lambda: flights.append(overlaps(worker)))
+    assert all(flights)
+
+
+KEPT = {
+    "data": lambda model: model[4][0].bias.data,
+    "state_dict": lambda model: model.state_dict(),
+    "array": lambda model: model[0].weight.detach().numpy(),
+    "slice": lambda model: model[0].weight[0],
+    "graph": lambda model: model(torch.zeros(1, 4)),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_auto_blocks_while_the_script_keeps_a_view_of_a_weight(choosing, name):
+    worker = choosing()
+    worker.attach(model := deep())
+    assert overlaps(worker)
+    kept = KEPT[name](model)
+    assert not overlaps(worker)
+    del kept
+    assert overlaps(worker)
+
+
+def test_auto_blocks_until_overlap_pays_and_without_a_spare_core(choosing, monkeypatch):
+    worker = choosing()
+    worker.attach(deep())
+    with monkeypatch.context() as patch:
+        patch.setattr(blocking_cost.BlockingCost, "is_worth_hiding", lambda *_: False)
+        assert not overlaps(worker)
+    assert overlaps(worker)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: os.cpu_count())
+    assert not overlaps(worker)
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+def with_a_subclass():
+    model = deep()
+    model[0].bias = Tagged(torch.zeros(32))
+    return model
+
+
+@pytest.mark.filterwarnings("error:sync.overlap")
+@pytest.mark.parametrize(
+    ("flag", "model"),
+    [
+        ("run.deterministic=true", deep),
+        ("sync.rule=easgd", with_a_subclass),
+        ("sync.rule=easgd", lambda: {"w": torch.ones(3).numpy()}),
+    ],
+)
+def test_where_it_cannot_apply_auto_blocks_in_silence(choosing, flag, model):
+    worker = choosing(f"--set={flag}")
+    worker.attach(model())
+    assert not overlaps(worker)
+
+
+def test_auto_blocks_if_the_script_has_cuda_streams_of_its_own(monkeypatch):
+    """The survey is of a model on the CPU, relabelled."""
+    model = deep()
+    survey = dataclasses.replace(ModuleModel(model, [], [], []).survey(), device="cuda:0")
+    monkeypatch.setattr(streams, "current", lambda _: 0)
+    for has_streams in (False, True):
+        monkeypatch.setattr(streams.watch(), "has_streams", has_streams)
+        assert guards.Guards(model, int).see_everything(survey) != has_streams
 
 
 # One process works in four runs, with validations on the way.

@@ -91,7 +91,7 @@ def require_served(rule: UserRule, connection: Connection) -> None:
             f"attach(rule=) takes the place of easgd's arithmetic, and the run uses {sync.rule}; "
             "set sync.rule to easgd or auto"
         )
-    if sync.overlap:
+    if sync.overlap is True:
         raise UsageError("attach(rule=) needs Python for each exchange; leave sync.overlap out")
     if connection.machines.several:
         raise UsageError("attach(rule=) works on one machine only")

@@ -13,7 +13,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections import UserDict
+from collections import Counter, UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -59,7 +59,8 @@ class Guards:
         self._needs: dict[int, int] = {}  # by a tensor's id
         self._posts: list[_Post] = []  # the largest need first
         self._posted: list[tuple[_Post, object]] = []  # each with its attribute's plain value
-        self._unguarded = 0
+        self._weights: list[torch.Tensor] = []  # with the views of them that the modules hold
+        self._unguarded: list[torch.Tensor] = []  # those of a class that cannot be swapped
         self._lifting = threading.Lock()
         alive = weakref.ref(self)  # these hooks last as long as the process
 
@@ -80,6 +81,14 @@ class Guards:
             return "the script uses CUDA graphs"
         return "the model uses TorchScript" if self._scripted else None
 
+    def see_everything(self, survey: Survey) -> bool:
+        """Whether the script has no view of a weight, and no CUDA stream, that the guards miss."""
+        if survey.device != "cpu" and streams.only(survey.device) is None:
+            return False
+        if survey is not self._survey:
+            self._plan(survey)
+        return not self._unguarded and not _have_other_views(self._weights)
+
     def post(self, survey: Survey) -> int:
         """Guard every weight. Return the bytes to wait for now, for those that have no guard."""
         if survey is not self._survey:
@@ -87,7 +96,13 @@ class Guards:
         self._posted = [(post, getattr(post.owner, post.name)) for post in self._posts]
         for post, plain in self._posted:
             object.__setattr__(post.owner, post.name, post.guard(plain))
-        return self._unguarded
+        for tensor in self._unguarded:
+            warnings.warn(
+                f"sync.overlap cannot guard a {type(tensor).__name__}, so step() waits until "
+                "the exchange has passed the last of them",
+                stacklevel=1,
+            )
+        return max((self._needs[id(tensor)] for tensor in self._unguarded), default=0)
 
     def lift(self, done: int = sys.maxsize) -> None:
         """Take the guards off the weights in the center's first `done` bytes."""
@@ -118,17 +133,13 @@ class Guards:
         modules = list(self._model.modules())
         tensors = {id(t): t for module in modules for t in _tensors(vars(module).values())}
         self._needs = needs = {key: _need(tensor, spans) for key, tensor in tensors.items()}
-        self._survey, self._posts, self._unguarded = survey, [], 0
-        for key, tensor in tensors.items():
-            if needs[key] and type(tensor) in self._classes:
-                self._posts.append(_Post(needs[key], tensor, "__class__", self._classes.get))
-            elif needs[key]:
-                self._unguarded = max(needs[key], self._unguarded)
-                warnings.warn(
-                    f"sync.overlap cannot guard a {type(tensor).__name__}, so step() waits until "
-                    "the exchange has passed the last of them",
-                    stacklevel=1,
-                )
+        self._survey, self._weights = survey, [t for key, t in tensors.items() if needs[key]]
+        self._unguarded = [t for t in self._weights if type(t) not in self._classes]
+        self._posts = [
+            _Post(needs[id(tensor)], tensor, "__class__", self._classes.get)
+            for tensor in self._weights
+            if type(tensor) in self._classes
+        ]
         for module, name in itertools.product(modules, ("_parameters", "_buffers")):
             if need := max(
                 (needs.get(id(t), 0) for t in getattr(module, name).values()), default=0
@@ -149,10 +160,6 @@ class _Table(UserDict[str, Any]):
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)
-
-
-def compute_threads() -> int:
-    return torch.get_num_threads()
 
 
 def _guarded(plain: type, admit: Callable[[torch.Tensor], None]) -> type:
@@ -181,6 +188,15 @@ def _guarded(plain: type, admit: Callable[[torch.Tensor], None]) -> type:
             return self.__deepcopy__(memo)
 
     return Guarded
+
+
+def _have_other_views(tensors: list[torch.Tensor]) -> bool:
+    """Whether any tensor but these lies in their memory, as `.data` or a graph's saved view does.
+
+    A storage counts its tensors, and its own Python object.
+    """
+    known = Counter(tensor.untyped_storage() for tensor in tensors)
+    return any(torch._C._storage_Use_Count(s._cdata) > n + 1 for s, n in known.items())
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:

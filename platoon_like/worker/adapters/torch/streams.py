@@ -8,6 +8,12 @@ from typing import Any
 import torch
 from torch.cuda import CUDAGraph, Stream
 
+# Only recent versions of PyTorch have the second kind.
+GRAPHS: tuple[Any, ...] = (
+    CUDAGraph,
+    getattr(getattr(torch, "accelerator", None), "Graph", CUDAGraph),
+)
+
 
 class Watch:
     """Finds the CUDA streams and graphs that exist, and notices each later one.
@@ -17,24 +23,27 @@ class Watch:
 
     def __init__(self) -> None:
         things = gc.get_objects()
-        self.has_graphs = any(issubclass(type(thing), CUDAGraph) for thing in things)
+        self.has_graphs = any(issubclass(type(thing), GRAPHS) for thing in things)
         self.has_streams = any(issubclass(type(t), Stream) and t.stream_id for t in things)
         self.before_a_capture: list[Callable[[], None]] = []
-        capture = CUDAGraph.capture_begin
+        for kind in set(GRAPHS):
+            kind.capture_begin = self._noticing(kind.capture_begin)
         make: Callable[..., Stream] = Stream.__new__
-
-        def capture_begin(graph: CUDAGraph, *arguments: Any, **options: Any) -> None:
-            self.has_graphs = True
-            for callback in self.before_a_capture:
-                callback()
-            capture(graph, *arguments, **options)
 
         def make_stream(kind: type[Stream], *arguments: Any, **options: Any) -> Any:
             self.has_streams |= options.get("stream_id") != 0  # 0 is the default stream
             return make(kind, *arguments, **options)
 
-        CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign, assignment]
         Stream.__new__ = staticmethod(make_stream)  # type: ignore[method-assign, assignment]
+
+    def _noticing(self, capture: Callable[..., None]) -> Callable[..., None]:
+        def capture_begin(*arguments: Any, **options: Any) -> None:
+            self.has_graphs = True
+            for callback in self.before_a_capture:
+                callback()
+            capture(*arguments, **options)
+
+        return capture_begin
 
 
 watch = functools.cache(Watch)
