@@ -1,14 +1,11 @@
 """Chooses τ when it is "auto": the period that should reach a given loss in the least time."""
 
-import math
 import statistics
 from collections.abc import Iterable
 
+from platoon_like.config.price import best_period
 from platoon_like.run.summary import WorkerSummary
 
-# Each step added to τ raises the examples that a run needs by this share, for each other worker.
-EXAMPLES_COST = 0.011  # see docs/comparison.md
-LONGEST = 1000
 EXCHANGES = 4  # each worker makes at least this many between two choices of τ
 MEMORY = 0.75  # the weight of the earlier measurements
 
@@ -35,16 +32,6 @@ class AutoTau:
         cost = self._combine(costs)
         self._cost = cost if self._cost is None else MEMORY * self._cost + (1 - MEMORY) * cost
         return best_period(self._cost, len(now) + elsewhere)
-
-
-def best_period(cost: float, workers: int) -> int:
-    """The best τ if an exchange takes as long as `cost` steps.
-
-    A longer period spends less time on exchanges, but needs more examples for the same loss.
-    """
-    k = EXAMPLES_COST * max(workers - 1, 1)
-    near = min(int(math.sqrt(cost * max(1 - k, 0) / k)), LONGEST - 1)
-    return min(max(near, 1), near + 1, key=lambda tau: (1 + cost / tau) * (1 + k * (tau - 1)))
 
 
 def _cost(before: WorkerSummary, now: WorkerSummary) -> float | None:

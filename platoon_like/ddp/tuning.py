@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from platoon_like.controller.period import EXAMPLES_COST, LONGEST
+from platoon_like.config.price import EXAMPLES_COST, LONGEST
 
 WAITING = 0.05  # of a step, from which fewer bits or a longer period are worth their examples
 QUICKER = 0.7  # of the time of 8 bits, that 1 bit must stay under; else the link's delay decides
