@@ -27,6 +27,7 @@ def status(fields: dict[str, Any]) -> str:
         "examples": f"{summary.examples:,} in {summary.seconds:.1f} s",
         "sync": f"{summary.sync.rule} {summary.sync}",
         "verdict": f"\n{'':<9}".join(summary.verdict or ()),
+        "data": summary.unlike_data,
         "center": summary.center,
         "best": summary.best,
         "last": summary.last,

@@ -30,6 +30,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     warming_up: bool = False  # gradients are averaged, and only η is in force yet
     staying: str | None = None  # why the run stays in lockstep, if it decides that itself
     switched_at: int | msgspec.UnsetType | None = msgspec.UNSET  # the step that ended lockstep
+    returned_at: int | None = None  # the step at which the run went back to lockstep, if it has
     bits: int | None = None  # that a DDP script's gradients are sent in, if fewer than DDP's
 
     @property
@@ -46,6 +47,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             texts["tau"] += " (auto)"
         text = " ".join(f"{key}={value}" for key, value in texts.items())
         why = f" ({self.staying})" if self.staying else ""
+        if self.warming_up and self.returned_at:
+            return f"back in lockstep since step {self.returned_at:,}{why}"
         if self.warming_up:
             return f"warming up by allreduce{why}, then {text}"
         if self.bits or self.staying:

@@ -73,7 +73,7 @@ class Dispatcher(Coordinator):
         self._phases = Phases(parts, lifecycle, self._admission, origin)
         self._failures = Failures(parts, lifecycle, self._phases)
         self._watchdog = Watchdog(parts, lifecycle, self._phases, self._failures)
-        self._cluster = Cluster(parts, lifecycle)
+        self._cluster = Cluster(parts, lifecycle, self._phases)
         reporter.start(resumed=origin is not None)
         reporter.advise(settings.sync)
         settings.warn_if_frozen()
@@ -104,6 +104,7 @@ class Dispatcher(Coordinator):
             self._prompted = time.monotonic()
             self._block.notify()
         self._settings.measure(summarise(m, self._block) for m in self._roster.training())
+        self._phases.review(self._cluster.all_workers())
         self._cluster.tick()
         self._advance()
         self._reporter.progress()
@@ -171,7 +172,7 @@ class Dispatcher(Coordinator):
                 messages.CheckPath() | messages.PathChecked() | messages.Attach() | messages.Ready()
             ):
                 self._admission.handle(member, request, caller)
-            case messages.Arrive() | messages.Done():
+            case messages.Arrive() | messages.Done() | messages.AwaitLockstep():
                 self._phases.current.handle(member, request, caller)
             case messages.Report():
                 member.metrics, member.progress = request.metrics, request.progress
@@ -217,7 +218,7 @@ class Dispatcher(Coordinator):
         if not self.lifecycle.ended:
             self._block.lead = self._roster.appoint_lead()
             self._admission.load()
-            self._phases.current.advance()
+            self._phases.advance()
             self._settings.count(len(self._roster.training()))
         self.lifecycle.advance()
         self._cluster.send()
@@ -238,6 +239,8 @@ class Dispatcher(Coordinator):
             validation=self._validations.state,
             warmed_up=self._phases.warmed_up,
             switched_at=self._settings.switched_at,
+            returned_at=self._settings.returned_at,
+            timings=self._phases.timings,
         )
 
 

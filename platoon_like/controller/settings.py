@@ -29,6 +29,7 @@ class LiveSettings(Part):
         self.warming_up = False  # during the warm-up, only η is in force
         self.staying: str | None = None  # why the workers still average their gradients
         self.switched_at: int | None = None  # the step at which they stopped doing so
+        self.returned_at: int | None = None  # the step at which they began to do so again
         self.holds_until = 0  # the examples at which the last round's settings go out of date
 
     def learn_rate(self, rate: float | None) -> None:
@@ -89,7 +90,8 @@ class LiveSettings(Part):
         block, sync = self._block, self.sync
         now = settings.settings_at(sync, block.examples, workers, self._rate, block.measured_tau)
         now = replace(now, warming_up=self.warming_up, switched_at=self.switched_at)
-        return replace(now, staying=self.staying, rho=now.rho if self.rate_is_used else None)
+        now = replace(now, staying=self.staying, returned_at=self.returned_at)
+        return now if self.rate_is_used else replace(now, rho=None)
 
     def _adopt(self, sync: Sync) -> None:
         self.sync, self.holds_until = sync, 0

@@ -29,7 +29,6 @@ from platoon_like.ddp.wrapped import Wrapped
 from platoon_like.ddp.writes import WRITES, Writes
 
 WINDOW = 10  # steps, between two reviews
-UNLIKE = 0.25  # the persistence from which the ranks' data counts as unlike
 
 
 class WarmupNote(msgspec.Struct, array_like=True):
@@ -51,6 +50,7 @@ class Readiness:
     def __init__(self, ranks: int, worth: float) -> None:
         self._ranks, self._worth = ranks, worth
         self._windows = deque[tuple[float, ...]](maxlen=AGREEMENT_STEPS // WINDOW)
+        self._is_unlike = False
 
     def decide(self, notes: list[WarmupNote]) -> tuple[bool, str]:
         """Whether noise dominates and leaving pays, and why or why not."""
@@ -61,13 +61,9 @@ class Readiness:
         if len(self._windows) != self._windows.maxlen:
             return False, TOO_SOON
         agreement, persistence, cost = map(statistics.fmean, zip(*self._windows, strict=True))
-        is_ready, why = warmup.decide(Evidence(self._ranks, 0, agreement, cost), self._worth)
-        if is_ready and persistence > UNLIKE:
-            return False, (
-                "each rank has data of its own kind: its gradient differs from the mean in the "
-                f"same way at every step (a correlation of {persistence:.2f})"
-            )
-        return is_ready, why
+        self._is_unlike = bool(warmup.unlike_data(persistence, self._is_unlike))
+        evidence = Evidence(self._ranks, 0, agreement, cost, None, persistence, self._is_unlike)
+        return warmup.decide(evidence, self._worth)
 
 
 class Warmup(Equal):

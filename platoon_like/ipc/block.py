@@ -57,11 +57,12 @@ class Slot(ctypes.Structure):
         ("validation_seconds", c_double),
         ("staleness", c_int64),  # the others' exchanges between its latest two
         ("distance", c_double),  # from the center, at the latest exchange that measured it
+        ("persistence", c_double),  # of its own moves when apart, or 0 until that is measured
         ("awaits_peers", c_int64),  # whether it has long been waiting for the others' gradients
         ("commits_at", c_int64),  # once this many passes are over, the others have its gradients
         ("saving", c_int64),  # whether it is writing its state
         ("results_seen", c_int64),  # how many results of validations the script has been given
-        ("_padding", c_char * 40),
+        ("_padding", c_char * 32),
         ("_spans", c_int64 * 2 * MAX_UNTRAINED),  # a ring of the batches that it has taken
         ("note", SharedNote),  # what it tells the others in lockstep with its latest gradients
     )
@@ -141,11 +142,13 @@ class Block(ctypes.Structure):
         ("round_workers", c_int64),  # how many workers took part in that round
         ("whole_permutation", c_int64),  # whether even a huge epoch is shuffled in memory
         ("epoch_size", c_int64),  # this machine's positions in an epoch, or 0 until that is known
+        ("recalled", c_int64),  # whether workers that train apart must come back to lockstep
+        ("apart_seconds", c_double),  # `Timings.apart_seconds`, for the workers' evidence
         # For lockstep on several machines. While `summing` is odd, the controller is adding the
         # other machines' gradients.
         ("summing", Counter),
         ("others_note", SharedNote),
-        ("_note_padding", c_char * 40),
+        ("_note_padding", c_char * 24),
         ("group", c_int16 * MAX_WORKERS),  # the ranks in lockstep, longest-serving first
         ("slots", Slot * (MAX_WORKERS + 1)),  # the last is a dedicated validator's
     )

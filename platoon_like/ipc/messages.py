@@ -277,6 +277,14 @@ class Done(FromWorker, frozen=True):
     examples: int = 0  # the worker's examples that the run has yet to count
 
 
+class AwaitLockstep(FromWorker, frozen=True):
+    """A worker that was called back to lockstep has sent its last steps to the center.
+
+    → Proceed; or a HandOver, or None, which tells it to write its state for a checkpoint. After
+    either of those it asks again
+    """
+
+
 class Saved(FromWorker, frozen=True):
     """A worker has written its state for a checkpoint, to `file` in the checkpoints' inbox.
 
@@ -388,7 +396,7 @@ class Custom(Message, frozen=True):
 
 
 Arrival = CheckPath | PathChecked | Attach | Ready
-Round = Arrive | Done
+Round = Arrive | Done | AwaitLockstep
 Data = Epoch | Compare | ClaimBatch | AwaitBatches
 Validation = OfferValidation | Validated | GetResults
 Training = Round | Data | Validation | FirstStep | Report | GetSettings | Saved

@@ -11,6 +11,7 @@ import msgspec
 from platoon_like.center.layout import Layout
 from platoon_like.config import resolve
 from platoon_like.config.schema import Config, Sync
+from platoon_like.config.warmup import Timings
 from platoon_like.errors import Error, UsageError
 from platoon_like.ipc.block import Span
 from platoon_like.ipc.messages import WorkerState
@@ -75,6 +76,8 @@ class Manifest(msgspec.Struct, frozen=True):
     validation: ValidationState = msgspec.field(name="standing")
     warmed_up: bool = False  # there was a warm-up, and it is over
     switched_at: int | None = None  # the run's step at the end of the warm-up
+    returned_at: int | None = None  # the run's step when it went back to lockstep, if it is there
+    timings: Timings | None = None
     adopted: WorkerState | None = None  # `Place.behind`, if the center is another machine's
 
 
@@ -109,6 +112,7 @@ class Checkpoints:
         self._folder = folder
         self.inbox = folder / "inbox"  # workers' files, until a checkpoint takes them in
         self.handover = self.inbox / "handover"  # for workers that come into lockstep
+        self.common_state = self.inbox / "common"  # for all workers, as they go back to lockstep
 
     def newest(self) -> Checkpoint | None:
         """The newest checkpoint. Its checksums are not verified, so call `examine` first."""

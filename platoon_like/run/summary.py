@@ -1,9 +1,11 @@
 """The summary of a run, which `status` shows and summary.json keeps."""
 
+import statistics
 from typing import Literal
 
 import msgspec
 
+from platoon_like.config import warmup
 from platoon_like.config.settings import Settings
 from platoon_like.ipc.scores import Metrics, Score
 
@@ -28,6 +30,7 @@ class WorkerSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     staleness: int  # how many exchanges the other workers made between its latest two
     metrics: Metrics
     absent: Absence | None = None  # why no process is at work in this rank
+    persistence: float | None = None  # of its own moves when apart: 0 for noise, and at most 1
 
     @property
     def dead(self) -> bool:
@@ -74,6 +77,15 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def under_torchrun(self) -> bool:
         return self.step_seconds is not msgspec.UNSET
+
+    @property
+    def unlike_data(self) -> str | None:
+        """Say that the workers have unlike data, if they have and if they train apart."""
+        measured = [worker.persistence for worker in self.workers if worker.persistence]
+        if self.sync.warming_up or not measured:
+            return None
+        finding = warmup.unlike_data(statistics.fmean(measured))
+        return finding and f"{finding}; mix the data across the workers, or use --rule allreduce"
 
     @property
     def ended(self) -> bool:

@@ -17,6 +17,7 @@ from platoon_like.worker.adapters import frameworks
 from platoon_like.worker.connection import Connection
 from platoon_like.worker.epoch_schedulers import EpochSchedulers
 from platoon_like.worker.exchange.replica import Replica
+from platoon_like.worker.phases.recent import RecentGradients
 from platoon_like.worker.schedules import Schedule
 
 WEIGHTS = "weights."
@@ -60,6 +61,7 @@ class Checkpointer:
         self._loaded: str | None = None  # the file that this worker was restored from
         self._schedulers = EpochSchedulers([])  # those that were restored
         self._steps_saved = 0 if connection.restarts else self._first_step
+        self.recent_gradients = RecentGradients()
 
     @property
     def asked(self) -> bool:
@@ -179,7 +181,7 @@ class Checkpointer:
         try:
             tree = {"things": self._state_dicts(things), "shared": list(self._shared()), **more}
             if optimizers:
-                tree |= {"own_steps": optimizers.own_steps, "agreements": optimizers.agreements}
+                tree |= {"own_steps": optimizers.own_steps, **vars(self.recent_gradients)}
             with contextlib.suppress(OSError):  # if the folder is missing, the write says why
                 path.parent.mkdir(parents=True)
             files.write(path, blobs | serialize.pack(tree), {})
@@ -192,7 +194,8 @@ class Checkpointer:
     def _load_measures(self, tree: dict[str, Any]) -> None:
         if optimizers := self._replica.model.optimizers:
             optimizers.own_steps = tree.get("own_steps", 0)
-            optimizers.agreements = tree.get("agreements", [])
+            kept = {key: tree[key] for key in vars(self.recent_gradients) if key in tree}
+            self.recent_gradients = RecentGradients(**kept)
 
     def _shared(self) -> dict[str, Any]:
         """The objects that one worker hands over to another: optimizers and step schedulers.

@@ -18,6 +18,8 @@ from hypothesis.stateful import (
 )
 from simulation import under
 
+from platoon_like.config.warmup import Timings
+
 ANY = st.integers(0, 5)
 live = precondition(lambda self: self.awake)
 
@@ -114,6 +116,19 @@ class Run(RuleBasedStateMachine):
     @rule(who=ANY)
     def a_checkpoint_falls_due(self, who):
         self.pick(who).controller.checkpointer.request()
+
+    @precondition(lambda self: self.awake and self.settings["sync__rule"] == "auto")
+    @rule(turns=st.integers(0, 8))
+    def the_workers_are_called_back(self, turns):
+        """Their warm-up is over, so they part again after a step in lockstep."""
+        machines = self.sim.machines
+
+        def are_apart():
+            return all(m.live and not (m.block.in_rounds or m.block.recalled) for m in machines)
+
+        if self.sim.until(are_apart, seconds=1):
+            machines[0].controller._phases.begin_return(Timings(len(machines), 1, 2))
+            self.all_work(turns)
 
     @invariant()
     def finished_means_done(self):

@@ -16,6 +16,7 @@ from hypothesis.stateful import (
 )
 from simulation import EPOCHS, EXAMPLES, Simulation
 
+from platoon_like.config.warmup import Timings
 from platoon_like.ipc import messages
 
 # With these in its log, a checkpoint was not of the run's very last moment.
@@ -124,6 +125,15 @@ class Run(RuleBasedStateMachine):
     @rule(request=st.sampled_from([messages.Valid(), messages.Save()]))
     def the_user_asks(self, request):
         self.asked.append(self.sim.send(request))
+
+    @precondition(lambda self: self.sim.live and self.kind == "auto")
+    @rule(turns=st.integers(0, 6))
+    def the_workers_are_called_back(self, turns):
+        """Their warm-up is over, so they part again after a step in lockstep."""
+        block = self.sim.block
+        if self.sim.until(lambda: not block.in_rounds, seconds=1) and not block.recalled:
+            self.sim.controller._phases.begin_return(Timings(self.workers, 1, 2))
+            self.all_work(turns)
 
     @live
     @rule(how=st.sampled_from(["signal", "signal", "stop", "crash"]))

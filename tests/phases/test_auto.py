@@ -267,7 +267,7 @@ def test_agreement_is_that_of_the_weights_that_are_trained_now(sim, large, agree
             for optimizer in optimizers:
                 optimizer.step()
             worker.step()
-        measured.append(np.mean(worker._participant.replica.model.optimizers.agreements))
+        measured.append(worker._participant.parts.checkpointer.recent_gradients.agreement)
         worker.finish()
 
     sim.script, sim.pytorch, measured = script, True, []

@@ -40,6 +40,8 @@ def panel(summary: Summary, pace: Pace, columns: int, rows: int, encoding: str) 
     facts.add_row("sync", f"{summary.sync.rule} {summary.sync}")
     if summary.verdict and not summary.sync.staying:  # else it says the same as the line above
         facts.add_row("verdict", summary.verdict[0])
+    if summary.unlike_data:
+        facts.add_row("data", summary.unlike_data, style="yellow")
     for name, score in _scores(summary):
         facts.add_row(name, score, style="green" if name == "best" else None)
     room = rows - facts.row_count - 1

@@ -20,8 +20,9 @@ def findings(run: History) -> list[str]:
     return [
         *_ending(run),
         *(run.summary.verdict or ()),
+        *_lockstep(run),
         *_losses(run),
-        *_overheads([] if run.summary.under_torchrun else workers),  # whose verdict has advice
+        *_overheads(run),
         *_slow_workers(workers),
         *_drift(run),
         *run.warnings,  # a run across sockets among them
@@ -34,6 +35,11 @@ def _ending(run: History) -> Iterator[str]:
         yield f"the run {verb} after {run.summary.examples:,} examples: {run.summary.reason}"
 
 
+def _lockstep(run: History) -> Iterator[str]:
+    if run.summary.sync.staying and not run.summary.under_torchrun:
+        yield f"the run stays in lockstep, because {run.summary.sync.staying}"
+
+
 def _losses(run: History) -> Iterator[str]:
     for rank in sorted({loss.rank for loss in run.lost_workers}):
         losses = [loss for loss in run.lost_workers if loss.rank == rank]
@@ -42,16 +48,20 @@ def _losses(run: History) -> Iterator[str]:
         yield f"{run.name_of(rank)} died {times} and {fate}: {losses[-1].cause}"
 
 
-def _overheads(workers: list[WorkerSummary]) -> Iterator[str]:
+def _overheads(run: History) -> Iterator[str]:
+    workers = [] if run.summary.under_torchrun else run.summary.workers  # whose verdict has advice
+    sync = run.summary.sync
     if not (total := sum(worker.seconds for worker in workers)):
         return
     syncing = sum(worker.sync_seconds for worker in workers) / total
     waiting = sum(worker.wait_seconds for worker in workers) / total
     validating = sum(worker.validation_seconds for worker in workers) / total
     if syncing + waiting > COSTLY_SYNC:
+        has_period = not (sync.warming_up or sync.auto_tau or sync.rule == "allreduce")
+        remedy = "; a larger tau makes it rarer, but needs more examples" * has_period
         yield (
             f"{syncing + waiting:.0%} of the workers' time is lost to syncing "
-            f"({syncing:.0%} in exchanges, {waiting:.0%} waiting); a larger tau makes it rarer"
+            f"({syncing:.0%} in exchanges, {waiting:.0%} waiting){remedy}"
         )
     if validating > COSTLY_VALIDATION:
         yield (

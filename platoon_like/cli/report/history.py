@@ -86,9 +86,9 @@ class History:
             case events.WarmedUp():
                 self.incidents.append((event.examples, f"the warm-up ended: {event.sync}"))
             case events.Returned():
-                self.incidents.append(
-                    (event.examples, f"the ranks became equal again: {event.reason}")
-                )
+                who = "ranks" if self.summary.under_torchrun else "workers"
+                text = f"the {who} became equal again: {event.reason}"
+                self.incidents.append((event.examples, text))
             case events.Set():
                 changes = " ".join(f"{key}={value}" for key, value in event.changes.items())
                 self.incidents.append((event.examples, f"set {changes}"))

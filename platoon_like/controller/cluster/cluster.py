@@ -15,6 +15,7 @@ from platoon_like.controller.cluster.messages import (
 from platoon_like.controller.cluster.network import Network
 from platoon_like.controller.lifecycle import Ending, Lifecycle
 from platoon_like.controller.parts import Coordinator, Parts
+from platoon_like.controller.phases import Phases
 from platoon_like.controller.reporting.reporter import summarise
 from platoon_like.errors import Error, UsageError
 from platoon_like.ipc.block import Phase
@@ -27,14 +28,16 @@ PARTING_SECONDS = 10  # for the others to hear how this machine has ended
 class Cluster(Coordinator):
     """The controller loop's side of the network. On one machine it has nothing to do."""
 
-    def __init__(self, parts: Parts, lifecycle: Lifecycle) -> None:
+    def __init__(self, parts: Parts, lifecycle: Lifecycle, phases: Phases) -> None:
         super().__init__(parts)
-        self._lifecycle, self._others = lifecycle, self._roster.others
+        self._lifecycle, self._phases, self._others = lifecycle, phases, self._roster.others
         self._network = Network(parts.context, parts.center) if self._machines.several else None
         self._reports: dict[int, PlaceReport] = {}  # the latest from each other machine
         self._states: dict[int, MachineState] = {}
         self._told: dict[type, object] = {}  # what the latest message of each kind was about
         self._results_told = len(self._validations.results)
+        self._returns = 0  # how often this attempt has gone back to lockstep
+        self._returned: News | None = None  # of a return that the workers have yet to hear of
 
     @property
     def progress(self) -> float:
@@ -69,6 +72,8 @@ class Cluster(Coordinator):
         try:
             while self._network and not self._network.inbox.empty():
                 self._hear(self._network.inbox.get())
+            if self._returned:
+                self._end_return(self._returned.donor)
             going_on = self._network and not (self._lifecycle.ended or self._lifecycle.interruption)
             if going_on and self._roster.training_over() and not self._others.started:
                 raise Error("the script ended without calling Worker().attach()")
@@ -96,6 +101,9 @@ class Cluster(Coordinator):
         asked_at = max(lifecycle.asked_at, 0) if leads else 0  # a second stop hurries hung workers
         if lifecycle.reason and self._is_new(messages.Stop, asked_at):
             self._post(messages.Stop(lifecycle.reason, asked_at > 0))
+        timings = self._phases.timings if leads and self._phases.returning else None
+        if timings and self._is_new(messages.Return, self._returns):
+            self._post(messages.Return(timings))
         if state.stage > MachineStage.STARTING and self._is_new(messages.ModelDescription, True):
             self._post(messages.ModelDescription(self._center.layout, resolve.dump(self._config)))
         if self._is_new(MachineState, state):
@@ -118,7 +126,16 @@ class Cluster(Coordinator):
             stage = MachineStage.READY
         else:
             stage = MachineStage.TRAINING if roster.training() else MachineStage.PAUSED
-        return MachineState(stage, self._block.phase == Phase.LOCKSTEP)
+        if (returning := self._phases.returning) and returning.is_gathered:
+            return MachineState(stage, True, self._returns + 1, returning.has_state)
+        return MachineState(stage, self._block.phase == Phase.LOCKSTEP, self._returns)
+
+    def _end_return(self, donor: int | None) -> None:
+        """Begin lockstep, with the optimizer's state of the machine `donor`."""
+        files = self._run.lead(self._machines).of_machine(donor or 0).checkpoints
+        self._phases.end_return(None if donor is None else files.common_state)
+        if not self._phases.returning:
+            self._returns, self._returned = self._returns + 1, None
 
     def _has_trained_on_all(self) -> bool:
         """Whether this machine has trained on all its data. If it has not, this fails the run.
@@ -144,6 +161,8 @@ class Cluster(Coordinator):
             self._data.note_joined(machine, report.place, report.examples)
         if news.started:
             self._others.started = self._center.filled = True
+        if news.returned:
+            self._returned, self._others.warmed_up = news, False
         self._others.done |= news.finished and self._machines.leads
         waiting = MachineStage.OVER if self._others.started else MachineStage.READY
         self._others.wait = any(s.stage is waiting for s in self._states.values())
@@ -164,6 +183,8 @@ class Cluster(Coordinator):
                 self._lifecycle.stop(message.reason, message.asked)
             case messages.Set():
                 self._settings.restore(message.sync)
+            case messages.Return():
+                self._phases.begin_return(message.timings)
             case messages.Validated():
                 self._validations.follow(message.state)
                 self._validations.best = message.best

@@ -6,6 +6,7 @@ import msgspec
 
 from platoon_like.center.layout import Layout
 from platoon_like.config.schema import Sync
+from platoon_like.config.warmup import Timings
 from platoon_like.controller.lifecycle import Ending
 from platoon_like.ipc.notes import LockstepNote
 from platoon_like.ipc.scores import Score
@@ -33,7 +34,9 @@ class ModelDescription(Message, frozen=True):
 
 class MachineState(Message, frozen=True):
     stage: MachineStage = MachineStage.STARTING
-    lockstep: bool = False
+    lockstep: bool = False  # it is in lockstep, or its workers are gathered to go back to that
+    returns: int = 0  # how often they have gathered in this attempt
+    has_state: bool = False  # it has an optimizer's state for all machines to go back with
 
     @property
     def averages(self) -> bool:
@@ -60,12 +63,20 @@ class Set(Message, frozen=True):
     sync: Sync
 
 
+class Return(Message, frozen=True):
+    """Machine 0 calls all workers back to lockstep."""
+
+    timings: Timings
+
+
 class Validated(Message, frozen=True):
     state: ValidationState  # with the new results only
     best: Score | None
 
 
-AnyMessage = ModelDescription | MachineState | PlaceReport | Stop | Set | Validated | Ending
+AnyMessage = (
+    ModelDescription | MachineState | PlaceReport | Stop | Set | Return | Validated | Ending
+)
 
 
 class Contribution(msgspec.Struct, frozen=True, array_like=True):
@@ -85,5 +96,7 @@ class News(msgspec.Struct):
     messages: list[tuple[int, AnyMessage]] = []  # each with the machine that sent it
     joined: list[int] = []  # the machines whose work, up to their latest reports, is here now
     started: bool = False  # every center now holds machine 0's weights
+    returned: bool = False  # all machines have gathered, and every center now holds their mean
+    donor: int | None = None  # the machine whose optimizer state all take at that return
     finished: bool = False  # every center holds the result
     failure: Ending | None = None

@@ -127,6 +127,10 @@ class Network(Part):
                 native.add(self._block.address_of("all_syncs"), 1)  # the center has moved
                 news.joined = everyone if plan.whole else []
                 self.sends_one_bit |= not plan.whole
+            case ClusterAction.RETURN:
+                self._centers.finish(plan.shares)
+                news.returned, news.joined = True, everyone
+                news.donor = next((j for j in everyone if plan.states[j].has_state), None)
             case ClusterAction.FINISH:
                 self._centers.finish(plan.shares)
                 news.finished, news.joined = True, everyone

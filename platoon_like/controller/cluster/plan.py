@@ -14,6 +14,7 @@ class ClusterAction(enum.Enum):
     START = enum.auto()
     SUM_GRADIENTS = enum.auto()
     JOIN = enum.auto()
+    RETURN = enum.auto()
     FINISH = enum.auto()
     PART = enum.auto()
 
@@ -26,8 +27,8 @@ class ClusterPlan:
         self._syncs = [0] * len(workers)
         self._missed = [False] * len(workers)  # whether each took no part in the latest gradients
         self.states = [MachineState()] * len(workers)
-        self._joins = 0
-        self.shares = [0.0] * len(workers)  # each machine's weight in a JOIN's or the FINISH's mean
+        self._joins = self._returns = 0
+        self.shares = [0.0] * len(workers)  # each machine's weight in the next mean of the centers
         # Whether the JOIN sends 32 bits. The first does, as it carries all of the warm-up's change.
         self.whole = True
 
@@ -46,7 +47,12 @@ class ClusterPlan:
             if any(state.averages and not said.note for state, said in pairs):
                 return ClusterAction.NOTHING
             self._missed = [not said.note for said in talk]
+            self.shares = [0.0] * len(states)  # one that stops now has nothing of its own to send
             return ClusterAction.SUM_GRADIENTS
+        if all(state.returns > self._returns for state in states) and not self._finished:
+            self._returns, self._joins, self._missed = self._returns + 1, 0, [False] * len(states)
+            self._weigh(talk)
+            return ClusterAction.RETURN
         if all(state.stage is MachineStage.OVER for state in states) and not self._finished:
             self._finished = True
             self._weigh(talk)

@@ -27,11 +27,13 @@ LAGGING = (
     "latest steps; --resume goes on"
 )
 
+EndWarmup = Callable[[str | None, warmup.Evidence | None], None]  # it is told why, and on what
+
 
 class Lockstep(Rounds):
     PHASE = Phase.LOCKSTEP
 
-    def __init__(self, *arguments: Any, end_warmup: Callable[[str | None], None]) -> None:
+    def __init__(self, *arguments: Any, end_warmup: EndWarmup) -> None:
         super().__init__(*arguments)
         self._end_warmup, self._synchronous = end_warmup, True
         self._group: list[Member] = []  # longest-serving first
@@ -51,6 +53,20 @@ class Lockstep(Rounds):
         )
         if someone_waits or len(self._members()) < len(self._group):
             self._block.locks.cancel_passes()  # nobody may wait for a member that will not come
+
+    def take_in(self, state: Path | None) -> None:
+        """Form the group from workers that have trained apart, and that all wait for this.
+
+        They take the center, and the optimizer's state from the file `state`.
+        """
+        block, training = self._block, self._roster.training()
+        block.round_steps, block.round_workers = block.steps_taken, len(training)
+        self._checkpointer.note_commit()
+        settings, stop = self._settings.dictate(), self._lifecycle.reason is not None
+        path = str(state) if state else None
+        for member in training:
+            member.answer(Proceed(self.PHASE, settings, stop, take_over=path))
+        self._regroup()
 
     def take_back(self, member: Member) -> tuple[int, int]:
         """Take back the batches of a worker that is gone. Returns (steps lost, batches).
@@ -141,9 +157,9 @@ class Lockstep(Rounds):
                 self._log.inform(f"the run will keep DDP's arithmetic throughout, because {why}")
             self._settings.staying = why
         if over or self._block.examples >= config.warmup_examples:
-            self._end_warmup(why)
+            self._end_warmup(why, evidence)
         elif self._roster.others.warmed_up:
-            self._end_warmup(None)
+            self._end_warmup(None, evidence)
 
     def _let_newcomers_in(self) -> None:
         """Let new workers in, but not before the others have handed over their optimizer state.

@@ -51,7 +51,7 @@ class Rounds(Asynchronous):
     def handle(self, member: Member, request: messages.Round, caller: Caller) -> None:
         if isinstance(request, messages.Arrive):
             self._arrived[member] = request
-        elif member not in self._tickets:
+        elif member not in self._tickets or not isinstance(request, messages.Done):
             super().handle(member, request, caller)
         elif self._state is RoundState.PASSING:  # else it is back from a task
             self._done[member] = request

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from itertools import combinations
 
-from platoon_like.config import recipe
+from platoon_like.config import price, recipe
 from platoon_like.config.machines import Machines
 from platoon_like.config.schema import NEVER, Config, Sync
 from platoon_like.config.settings import DEFAULT_BETA, next_change, settings_at
@@ -51,7 +51,8 @@ def opening(config: Config, machines: Machines, script: FirstStep) -> Iterator[s
     elif untuned and not sync.warmup and workers > 1 and optimizer and optimizer.normalised:
         yield (
             f"hint: with {optimizer.name}, the default rule learns less from an example than DDP; "
-            "--rule auto keeps up with it, on DDP's own settings"
+            f"--rule auto needs about {price.of_workers(workers):.2f} times DDP's examples, "
+            "on DDP's own settings"
         )
 
 

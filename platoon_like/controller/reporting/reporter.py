@@ -48,6 +48,7 @@ def summarise(member: Member, block: Block) -> WorkerSummary:
         staleness=slot.staleness,
         metrics=member.metrics,
         absent=member.absent,
+        persistence=slot.persistence or None,
     )
 
 
@@ -58,6 +59,7 @@ class Reporter(Part):
         self.say, self.inform, self.warn = log.say, log.inform, log.warn
         self._scripts: dict[int, messages.FirstStep] = {}
         self._tensorboard: TensorBoard | None = None
+        self._warned_of_data = False
         self._summarised = self._announced = self._due_at = time.monotonic()
 
     def start(self, resumed: bool) -> None:
@@ -118,6 +120,11 @@ class Reporter(Part):
         self._log.event(events.WarmedUp(summary.examples, summary.seconds, summary.sync))
         because = f", because {why}" if why else ""
         self.say(f"the warm-up is over after {_pace(summary)}{because}; now {summary.sync}")
+
+    def returned(self, why: str) -> None:
+        summary = self._summary()
+        self._log.event(events.Returned(summary.examples, summary.sync.returned_at or 0, why))
+        self.say(f"back in lockstep after {_pace(summary)}, because {why}")
 
     def set(self, changes: dict[str, Any]) -> None:
         summary = self._summary()
@@ -196,7 +203,8 @@ class Reporter(Part):
             self._plot(summary)
         self._log.event(events.End(summary.state, summary.reason))
         if summary.sync.staying:
-            self.inform(f"the run has not left lockstep, because {summary.sync.staying}")
+            how = "gone back to" if summary.sync.returned_at else "not left"
+            self.inform(f"the run has {how} lockstep, because {summary.sync.staying}")
         if summary.state == "finished":
             self.inform(f"finished ({summary.reason}): {_pace(summary)}")
         else:
@@ -212,6 +220,9 @@ class Reporter(Part):
 
     def _plot(self, summary: Summary) -> None:
         self._log.event(events.Progress(summary.examples, summary.seconds, summary.workers))
+        if not self._warned_of_data and (finding := summary.unlike_data):
+            self._warned_of_data = True  # the log would repeat it with each new figure
+            self.warn(finding)
         if self._tensorboard and self._scripts:
             self._tensorboard.progress(summary)
 

@@ -90,6 +90,7 @@ class Gradients(NamedTuple):
     # For the n largest gradients: their squared norms, and their counts of nonzero elements.
     squares: Callable[[int], list[float]] = lambda _: []
     used: Callable[[int], list[int]] = lambda _: []
+    owners: Sequence[Any] = ()  # they keep `addresses` valid, even after `forget`
 
 
 class Model(Protocol):

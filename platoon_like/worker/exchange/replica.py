@@ -15,6 +15,7 @@ from platoon_like.errors import Error
 from platoon_like.run.weights import Blob, Bytes, HostWeights
 from platoon_like.worker.adapters.model import Gradients, Model, Survey
 from platoon_like.worker.connection import Connection
+from platoon_like.worker.exchange.sample import Places, Sample
 from platoon_like.worker.settings import LiveSettings
 
 SWAP_BYTES = 4 << 20
@@ -46,6 +47,7 @@ class Replica:
         self._survey, self._refused = survey, False
         self._trains = not connection.is_validator
         self._measuring, self._survey_due = True, 0.0
+        self._sampled = Places(survey.layout)
         self._bound_gradients: list[int] = []  # their addresses, while the pass is bound to them
         self._make_pass(survey.device)
         self._bind_weights()
@@ -107,6 +109,13 @@ class Replica:
     def measure(self) -> None:
         """Have the next exchange note the distance from the center."""
         self._measuring = True
+
+    def sample(self, gradients: Gradients | None = None) -> Sample:
+        """Read a sample of the weights, or of these gradients."""
+        if gradients:
+            return self._sampled.read(gradients.addresses, self._pass.copy)
+        self.prepare()
+        return self._sampled.read(self._survey.addresses, self._pass.copy)
 
     def transfer(self, op: Op) -> None:
         """Pull the center, or push the weights to it."""

@@ -8,7 +8,9 @@ from typing import Any
 from platoon_like.center import native
 from platoon_like.config.schema import NEVER
 from platoon_like.config.settings import is_stale
+from platoon_like.ipc.messages import AwaitLockstep, HandOver, Proceed
 from platoon_like.worker.phases.exchanger import Exchanger, Parts
+from platoon_like.worker.phases.recent import RecentGradients
 
 
 class Asynchronous(Exchanger):
@@ -63,15 +65,31 @@ class Asynchronous(Exchanger):
             self._checkpointer.save()
         self._checkpointer.check_if_due()
         self._reporter.report_if_due()
-        if count + elsewhere >= validate_at:
+        if self._block.recalled:
+            self._return_to_lockstep()
+        elif count + elsewhere >= validate_at:
             self._offer_to_validate()
+
+    def _return_to_lockstep(self) -> None:
+        """Send the last steps to the center, and wait until all workers have."""
+        self.flush()
+        self._checkpointer.recent_gradients = RecentGradients()  # those of the warm-up are stale
+        request, answers = AwaitLockstep(self._connection.rank), Proceed | HandOver | None
+        while not isinstance(answer := self._wait(request, answers), Proceed):
+            if answer:
+                self._checkpointer.hand_over()
+            else:
+                self._checkpointer.save()
+        self._proceed(answer)
 
     def _exchange(self) -> None:
         replica = self._replica
+        self._own_moves.before_exchange()
         diverged = replica.start_exchange(self._op, self._settings.alpha)
         self._count_exchange()
         if diverged:
             raise diverged
+        self._own_moves.after_exchange()
         if replica.in_flight:  # the next step waits for its end
             self._alarm = 0
 

@@ -1,6 +1,7 @@
 """What a worker does alike in every phase."""
 
 import abc
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,11 +9,13 @@ from platoon_like.center import native
 from platoon_like.center.native import Op
 from platoon_like.ipc import messages
 from platoon_like.ipc.block import Span
+from platoon_like.run.timeline import Kind
 from platoon_like.worker.checkpoint import Checkpointer
 from platoon_like.worker.connection import Connection
 from platoon_like.worker.data.cursor import Shares
 from platoon_like.worker.data.epochs import Epochs
 from platoon_like.worker.exchange.replica import Replica
+from platoon_like.worker.phases.persistence import OwnMoves
 from platoon_like.worker.reporting import Reporter
 from platoon_like.worker.settings import LiveSettings
 from platoon_like.worker.validation import Validator
@@ -41,6 +44,7 @@ class Exchanger(abc.ABC):
         self._block, self._slot = parts.connection.block, parts.connection.slot
         self._all_syncs = self._block.address_of("all_syncs")
         self._changes_seen, self._syncs_seen, self._unsynced = -1, self._block.all_syncs, 0
+        self._own_moves = OwnMoves(parts.connection, parts.replica)
         if timeline := self._connection.timeline:
             self.step = timeline.between(self.step)  # type: ignore[method-assign]
 
@@ -108,3 +112,11 @@ class Exchanger(abc.ABC):
         slot.syncs += 1
         slot.mark_synced()
         slot.staleness, self._syncs_seen, self._unsynced = total - 1 - self._syncs_seen, total, 0
+
+    def _wait(self, request: messages.Request, reply_type: Any) -> Any:
+        start = time.monotonic()
+        reply = self._connection.ask(request, reply_type)
+        self._slot.wait_seconds += time.monotonic() - start
+        if self._connection.timeline:
+            self._connection.timeline.add(Kind.WAIT, start)
+        return reply

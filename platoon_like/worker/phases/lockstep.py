@@ -33,7 +33,7 @@ class Lockstep(Rounds):
         self._next: Exchanger = self  # the next phase, once a round has ended the warm-up
         self._allreduce = Allreduce(self._connection, self._replica)
         self._optimizers = self._replica.model.optimizers
-        self._meter = Meter(self._connection, self._epochs.steps, self._replica.model)
+        self._meter = Meter(parts)
         self._last_batch: int | None = None
         self._stepping = False  # some gradients have been averaged since the last step()
         self._latest: list[LockstepNote] | None = None  # the notes of this step's last averaging
@@ -46,6 +46,7 @@ class Lockstep(Rounds):
     def proceed(self, proceed: Proceed) -> None:
         super().proceed(proceed)
         self._allreduce.regroup()
+        self._meter.expect(proceed.settings)
         if self._optimizers:
             self._optimizers.own_steps = 0
         self._examples = self._block.examples  # the whole group keeps this count alike
@@ -142,12 +143,13 @@ class Lockstep(Rounds):
         weight: int | None,
         optimizer: int | None = None,
     ) -> None:
-        start = time.monotonic()
         while True:
-            note = self._note(gradients, examples, 1 if weight is None else weight)
-            note.optimizer = optimizer
-            if notes := self._allreduce.average(gradients, note):
-                break
+            with self._meter.averaging():
+                note = self._note(gradients, examples, 1 if weight is None else weight)
+                note.optimizer = optimizer
+                if notes := self._allreduce.average(gradients, note):
+                    self._meter.after_the_mean(gradients, notes)
+                    break
             with gradients.set_aside() if gradients else contextlib.nullcontext():
                 self._exchange()  # the script may validate in this round
             if self._next is not self:
@@ -155,8 +157,6 @@ class Lockstep(Rounds):
                     gradients.forget(gradients.unused)
                 return
         self._stepping, self._latest, self._own = True, notes, note
-        self._meter.after_the_mean(gradients, notes)
-        self._meter.averaging_seconds += time.monotonic() - start
         self._round_due |= self._meter.may_leave
         self._settings.use_eta(notes[0].eta)  # a `set` may reach machines at different steps
         self._counted += note.examples
@@ -185,7 +185,7 @@ class Lockstep(Rounds):
             eta=self._settings.own_eta,
             skips=gradients is None,
             evidence=self._meter.evidence(),
-            squares=self._meter.own_squares(gradients),
+            squares=self._meter.before_the_mean(gradients),
         )
 
     def _wants_a_round(self) -> bool:

@@ -1,65 +1,105 @@
 """What a worker in lockstep measures, so that the run can choose when its warm-up ends."""
 
+import contextlib
 import math
 import statistics
 import time
+from collections.abc import Iterator
+
+import numpy as np
 
 from platoon_like.config import warmup
-from platoon_like.config.warmup import AGREEMENT_STEPS, TENSORS, Evidence
+from platoon_like.config.settings import Settings
+from platoon_like.config.warmup import TENSORS, Evidence
 from platoon_like.ipc.notes import LockstepNote, pooled_evidence, summed_squares
-from platoon_like.worker.adapters.model import Gradients, Model
-from platoon_like.worker.connection import Connection
-from platoon_like.worker.data.steps import Steps
+from platoon_like.worker.adapters.model import Gradients
+from platoon_like.worker.exchange.sample import Sample
+from platoon_like.worker.phases.exchanger import Parts
 
 FEWEST_TIMED, TIMING_MEMORY = 15, 200  # steps
 
 
 class Meter:
-    """Measures the gradients' agreement and the cost of averaging, if the warm-up is "auto"."""
+    """Measures how the gradients differ and what averaging costs, if the warm-up is "auto"."""
 
-    def __init__(self, connection: Connection, steps: Steps, model: Model) -> None:
-        self._steps, self._config = steps, connection.config
-        self._optimizers = optimizers = model.optimizers
+    def __init__(self, parts: Parts) -> None:
+        self._connection, self._replica = connection, replica = parts.connection, parts.replica
+        self._steps, self._config = parts.epochs.steps, connection.config
+        self._checkpointer = parts.checkpointer
         self._reports = self._config.sync.measures_warmup
         self._obstacle: str | None = "the script attaches no PyTorch optimizer"
-        if optimizers and self._reports:
+        if (optimizers := replica.model.optimizers) and self._reports:
             self._obstacle = optimizers.obstacle(connection.machines.size)
         self._measures = self._reports and not self._obstacle
-        self._step = steps.current
+        self._step = self._steps.current
+        self._tau: int | None = None
         self._tensors: list[tuple[float, int]] = []  # each one's agreement and used elements
-        self._timed, self._spent, self._elapsed = 0, 0.0, 0.0
+        self._own: Sample | None = None  # of the gradients that are being averaged
+        self._deviations: list[Sample] = []  # of this step's gradients from their means
+        self._timed = 0
         self._began: float | None = None  # when this step began, if it is timed
-        self.averaging_seconds = 0.0  # in this step, including waiting and measuring
+        self._averaging = self._passing = 0.0  # seconds of this step; the first include the second
+        self._sums = np.zeros(
+            4
+        )  # fading sums of steps, and of their seconds, averaging and passing
         self.pooled: Evidence | None = None  # all workers' evidence, from the latest notes
 
     @property
     def may_leave(self) -> bool:
         return bool(self.pooled and warmup.decide(self.pooled, self._config.worth)[0])
 
+    def expect(self, settings: Settings) -> None:
+        """Note the period after the switch. Its price in examples is known only under `auto`."""
+        self._tau = settings.tau if settings.rule == "auto" and not settings.auto_tau else None
+
     def evidence(self) -> Evidence | None:
         if not self._reports:
             return None
-        recent = self._optimizers.agreements if self._optimizers else []
-        agreement = statistics.fmean(recent) if len(recent) == AGREEMENT_STEPS else None
-        is_timed = self._timed >= FEWEST_TIMED and self._elapsed
-        cost = self._spent / self._elapsed if is_timed else None
-        return Evidence(1, self._steps.current, agreement, cost, self._obstacle)
+        recent = self._checkpointer.recent_gradients
+        steps, seconds, averaging, passing = self._sums.tolist()
+        is_timed = self._timed >= FEWEST_TIMED and seconds
+        return Evidence(
+            workers=1,
+            step=self._steps.current,
+            agreement=recent.agreement,
+            cost=averaging / seconds if is_timed else None,
+            obstacle=self._obstacle,
+            persistence=recent.persistence,
+            was_unlike=recent.was_unlike,
+            exchange=passing / 2 / seconds if is_timed else 0.0,  # one pass, where a mean takes two
+            tau=self._tau,
+            step_seconds=seconds / steps if is_timed else 0.0,
+            apart_seconds=self._connection.block.apart_seconds,
+        )
 
-    def own_squares(self, gradients: Gradients | None) -> list[float]:
-        """The squared norms of this worker's largest gradients, if this step is measured."""
-        if not (self._measures and gradients):
+    @contextlib.contextmanager
+    def averaging(self) -> Iterator[None]:
+        """Time the averaging of gradients, with its waiting and measuring."""
+        slot = self._connection.slot
+        start, passes = time.monotonic(), slot.sync_seconds
+        yield
+        self._averaging += time.monotonic() - start
+        self._passing += slot.sync_seconds - passes
+
+    def before_the_mean(self, gradients: Gradients | None) -> list[float]:
+        """Return the squared norms of this worker's largest gradients, if this step is measured."""
+        if not (self._measures and gradients) or self._step % warmup.rarity(self._step):
             return []
-        due = self._step % warmup.rarity(self._step) == 0
-        return gradients.squares(TENSORS) if due else []
+        self._own = self._replica.sample(gradients)
+        return gradients.squares(TENSORS)
 
     def after_the_mean(self, gradients: Gradients | None, notes: list[LockstepNote]) -> None:
-        """Record how far the workers' gradients agreed, from the mean's norm and their own.
+        """Record how far the workers' gradients agreed, and how this one's differed from the mean.
 
         Each tensor counts by its elements that have a gradient, which in an embedding are few.
         """
         if not self._reports:
             return
         self.pooled = pooled = pooled_evidence(notes)
+        if pooled and pooled.persistence is not None:
+            unlike = warmup.unlike_data(pooled.persistence, pooled.was_unlike)
+            self._checkpointer.recent_gradients.was_unlike = bool(unlike)
+        sample, self._own = self._own, None
         usable = all(note.gives and not note.not_finite for note in notes)
         if pooled and gradients and usable and (sums := summed_squares(notes)):
             tensors = zip(gradients.squares(TENSORS), sums, gradients.used(TENSORS), strict=True)
@@ -68,20 +108,23 @@ class Meter:
                 for mean, own, used in tensors
                 if used and 0 < own < math.inf
             ]
+            if sample is not None:
+                self._deviations.append(sample - self._replica.sample(gradients))
 
     def end_a_step(self) -> None:
-        if not (self._measures and self._optimizers):
+        if not self._measures:
             return
-        if tensors := self._tensors:
-            recent = [*self._optimizers.agreements, statistics.fmean(*zip(*tensors, strict=True))]
-            self._optimizers.agreements, self._tensors = recent[-AGREEMENT_STEPS:], []
+        if self._tensors and self._deviations:
+            agreement = statistics.fmean(*zip(*self._tensors, strict=True))
+            self._checkpointer.recent_gradients.add(agreement, np.sum(self._deviations, axis=0))
+        self._tensors, self._deviations = [], []
         self._step = (self.pooled.step if self.pooled else self._step) + 1  # alike in all workers
         now = time.monotonic()
         if self._began is not None:
-            self._timed, kept = self._timed + 1, 1 - 1 / TIMING_MEMORY
-            self._elapsed = kept * self._elapsed + now - self._began
-            self._spent = kept * self._spent + self.averaging_seconds
-        self._began, self.averaging_seconds = now, 0.0
+            self._timed += 1
+            self._sums *= 1 - 1 / TIMING_MEMORY
+            self._sums += 1, now - self._began, self._averaging, self._passing
+        self._began, self._averaging, self._passing = now, 0.0, 0.0
 
     def skip_a_step(self) -> None:
         """Leave this step untimed, since its round may hold a validation or a checkpoint."""

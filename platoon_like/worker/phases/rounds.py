@@ -1,6 +1,5 @@
 """A worker that exchanges in rounds."""
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,6 @@ from platoon_like.center.rules import Rule
 from platoon_like.config.warmup import Evidence
 from platoon_like.ipc import messages
 from platoon_like.ipc.messages import HandOver, Problem, Proceed, RoundStart, ValidationTask
-from platoon_like.run.timeline import Kind
 from platoon_like.worker.phases.exchanger import Exchanger
 
 Task = ValidationTask | HandOver
@@ -48,7 +46,9 @@ class Rounds(Exchanger):
             self._reporter.report_if_due()
 
     def _exchange(self) -> None:
+        self._own_moves.before_exchange()
         self._proceed(self._round(self._connection.config.sync.kind, self._slot.unsynced_examples))
+        self._own_moves.after_exchange()
 
     def _round(self, rule: Rule, uncounted: int, evidence: Evidence | None = None) -> Proceed:
         """Take part in one round, and in any validation or handover that follows it.
@@ -76,11 +76,3 @@ class Rounds(Exchanger):
                 self._validator.score(answer, timed=True)
             answer = self._wait(messages.Done(rank), Proceed | Task)
         return answer
-
-    def _wait(self, request: messages.Request, reply_type: Any) -> Any:
-        start = time.monotonic()
-        reply = self._connection.ask(request, reply_type)
-        self._slot.wait_seconds += time.monotonic() - start
-        if self._connection.timeline:
-            self._connection.timeline.add(Kind.WAIT, start)
-        return reply

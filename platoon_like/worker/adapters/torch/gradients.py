@@ -47,4 +47,5 @@ def gather(trained: Sequence[Trained], tensors: int) -> Gradients:
     def used(count: int) -> list[int]:
         return torch.stack([gradient.count_nonzero() for gradient in largest(count)]).tolist()
 
-    return Gradients(addresses, unused, forget, aside, True, squares, used)
+    owners = [parameter.grad for *_, parameter in trained]
+    return Gradients(addresses, unused, forget, aside, True, squares, used, owners)

@@ -31,7 +31,6 @@ class Optimizers:
         others = (HookedOptimizer(o) for o in state if isinstance(o, torch.optim.Optimizer))
         self._others = [hooked for hooked in others if id(hooked.user_optimizer) not in held]
         self.rate = each[0].rate  # the first optimizer's default learning rate
-        self.agreements: list[float] = []  # the latest, between the workers' gradients
         self.shared_rates: list[float] | None = None  # rates that all workers use in the next step
         self.averaged: set[int] = set()  # the indices whose gradients are an unused mean
         self._watches: list[torch.utils.hooks.RemovableHandle] = []
