@@ -1,7 +1,7 @@
 """Kills of workers and of whole runs, and memory over a long one: python bench/soak.py [FLAGS]
 
 Each trial runs under `easgd`, and under `auto` with kills before and after a fixed warm-up ends.
-One more trial kills workers around a switch that the run chooses for itself.
+Two more kill around a switch that the run chooses for itself, and around its return to lockstep.
 The flags go to `platoon-like run`. The soak ends within 20 minutes, and fails if a run hangs,
 fails or leaves anything behind.
 """
@@ -30,6 +30,14 @@ WORKER_KILLS, RUN_KILLS, STEPS = 200, 50, 1_000_000
 # The fewest kills on each side of a switch that the run chooses. Every fourth kills the whole run.
 KILLS_A_SIDE = 8
 KILLS_WARMUP = 50_000  # the warm-up's examples, chosen so that about half the kills fall in it
+CHOOSING: dict[str, Any] = {  # the settings of a run that chooses its own switch
+    "script": "soak_torch_worker.py",
+    "sync__rule": "auto",
+    "run__workers": 3,
+    "run__max_restarts": 1000,
+    "checkpoint__every_seconds": 0.2,
+}
+DELAY_SECONDS = 0.05  # added to each step apart, which is several times a step in lockstep
 HANG_SECONDS = 30
 DEADLINE = time.monotonic() + 20 * 60
 
@@ -176,19 +184,22 @@ def kill_runs(folder: Path, rule: str) -> None:
     )
 
 
+def kill_workers_then_all(run: Run, block: Block) -> list[bool]:
+    """Kill three workers and then the whole run. Returns whether each kill came in lockstep."""
+    in_lockstep = []
+    for number in range(3):
+        kill_a_worker(run, block, bool(number % 2))
+        in_lockstep.append(block.phase == Phase.LOCKSTEP)
+    run.kill()
+    return [*in_lockstep, block.phase == Phase.LOCKSTEP]
+
+
 def kill_around_a_chosen_switch(folder: Path) -> None:
-    settings: dict[str, Any] = {"script": "soak_torch_worker.py", "sync__rule": "auto"}
-    settings |= {"run__workers": 3, "run__max_restarts": 1000, "checkpoint__every_seconds": 0.2}
     warming_up: list[bool] = []
     while warming_up.count(False) < KILLS_A_SIDE:
-        with running(folder / "chosen", **settings) as run:
-            block = Block.attach(run.address.block)
-            for number in range(3):
-                kill_a_worker(run, block, bool(number % 2))
-                warming_up.append(block.phase == Phase.LOCKSTEP)
-            run.kill()
-            warming_up.append(block.phase == Phase.LOCKSTEP)
-    with running(folder / "chosen", **settings, stop__examples=block.examples + 2000) as run:
+        with running(folder / "chosen", **CHOOSING) as run:
+            warming_up += kill_workers_then_all(run, block := Block.attach(run.address.block))
+    with running(folder / "chosen", **CHOOSING, stop__examples=block.examples + 2000) as run:
         summary = run.finish()
     before, loss = sum(warming_up), summary["last"]["metrics"]["loss"]
     if before < KILLS_A_SIDE or not summary["sync"]["switched_at"] or loss > 0.05:
@@ -196,6 +207,36 @@ def kill_around_a_chosen_switch(folder: Path) -> None:
     print(
         f"auto: {len(warming_up)} kills, {before} before the switch that the run chose at step "
         f"{summary['sync']['switched_at']:,}; no hang. The loss fell from 64 to {loss:.4f}"
+    )
+
+
+def kill_around_a_return(folder: Path) -> None:
+    """Resume the run that has chosen its switch, with steps that are now slow apart."""
+    settings = CHOOSING | {"user__delay": DELAY_SECONDS, "stop__examples": 10**9}
+    gathering, in_lockstep = 0, list[bool]()
+    with running(folder / "chosen", **settings) as run:
+        block = Block.attach(run.address.block)
+        in_lockstep += kill_workers_then_all(run, block)
+    while in_lockstep.count(True) < KILLS_A_SIDE:
+        with running(folder / "chosen", **settings) as run:
+            block = Block.attach(run.address.block)
+            until(lambda: block.recalled or block.phase == Phase.LOCKSTEP)  # noqa: B023
+            if block.recalled:  # the first kill is of the whole run, and the next of the donor
+                gathering += 1
+                if gathering == 1:
+                    run.kill()
+                    continue
+                Process.of(run.workers()[0]["pid"]).kill()
+            in_lockstep += kill_workers_then_all(run, block)
+    settings["stop__examples"] = block.examples + 2000
+    with running(folder / "chosen", **settings) as run:
+        summary = run.finish()
+    step, loss = summary["sync"].get("returned_at"), summary["last"]["metrics"]["loss"]
+    if all(in_lockstep) or not step or loss > 0.05:
+        sys.exit(f"kills in lockstep: {in_lockstep}; the run ended as {summary}")
+    print(
+        f"auto: {in_lockstep.count(False)} kills before the return at step {step:,}, {gathering} "
+        f"during it and {sum(in_lockstep)} after it; no hang. The loss is {loss:.4f}"
     )
 
 
@@ -227,6 +268,7 @@ def main() -> None:
     images, labels = load_digits(return_X_y=True)
     with tempfile.TemporaryDirectory() as name:
         kill_around_a_chosen_switch(Path(name))
+        kill_around_a_return(Path(name))
     for rule in ("auto", "easgd"):
         with tempfile.TemporaryDirectory() as name:
             np.savez(Path(name, "digits.npz"), images / 8 - 1, labels)

@@ -1,6 +1,7 @@
 """A script for soak.py whose run leaves lockstep by itself, once the weights are near their goal.
 
 Adam moves each weight by about its rate, so the gradients agree for some 1,500 steps.
+With `user.delay`, a step whose gradient was not averaged takes that much longer.
 """
 
 import time
@@ -21,7 +22,8 @@ while worker.running:
     loss = (model["w"] - torch.normal(GOAL, 1.0, (1000,))).square().sum()
     optimizer.zero_grad()
     loss.backward()
+    own = model["w"].grad.clone()
     optimizer.step()
     worker.step(2)
-    time.sleep(0.002)
+    time.sleep(0.002 + worker.user.get("delay", 0) * torch.equal(own, model["w"].grad))
 worker.finish()
