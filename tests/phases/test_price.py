@@ -123,6 +123,8 @@ def test_a_run_that_is_slower_apart_goes_back_with_equal_workers_and_stays(sim, 
     assert summary.state == "finished" and summary.examples >= 3 * STEPS
     assert changes_of_phase(sim.run) == ["warmed-up", "returned"]
     assert_equal_after_the_return(states, workers=3)
+    squares = states[max(states) - 40][0][-500:].mean() / (1 - 0.999 ** (max(states) - 40))
+    assert squares == pytest.approx(1 / 3, rel=0.05)  # the mean gradient's, as if never apart
     assert summary.sync.switched_at is None and 50 < summary.sync.returned_at < 80
     status = display.status(json.loads(sim.run.summary.read_text()))
     assert f"back in lockstep since step {summary.sync.returned_at} (a step takes" in status

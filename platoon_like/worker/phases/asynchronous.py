@@ -73,6 +73,8 @@ class Asynchronous(Exchanger):
     def _return_to_lockstep(self) -> None:
         """Send the last steps to the center, and wait until all workers have."""
         self.flush()
+        if optimizers := self._replica.model.optimizers:
+            optimizers.forget_own_steps()
         self._checkpointer.recent_gradients = RecentGradients()  # those of the warm-up are stale
         request, answers = AwaitLockstep(self._connection.rank), Proceed | HandOver | None
         while not isinstance(answer := self._wait(request, answers), Proceed):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from platoon_like.errors import Error
-from platoon_like.worker.adapters.torch import scaling
+from platoon_like.worker.adapters.torch import moments, scaling
 from platoon_like.worker.adapters.torch.library import checksum, is_dense, without_gradients
 
 untraced: Callable[..., Any] = torch.compiler.disable  # a script may compile its optimizer's step
@@ -64,6 +64,15 @@ class HookedOptimizer:
         self._rate_factor = rate_factor
         if rate_factor:
             self._hook()
+
+    def forget_own_steps(self) -> None:
+        """Take out of the state the noise that the rate factor makes up for, and count anew."""
+        if self._rate_factor and self.own_steps:
+            for group in self.user_optimizer.param_groups:
+                noise = self._rate_factor(self._own_share(group)) / self._rate_factor(0)
+                for tensor in group["params"]:
+                    moments.shrink(self.user_optimizer.state.get(tensor, {}), noise)
+        self.own_steps, self._earlier_steps = 0, None
 
     def before_each_step(self, average: Callable[[bool], bool] | None) -> None:
         self._average = average

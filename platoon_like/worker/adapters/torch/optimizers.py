@@ -49,6 +49,11 @@ class Optimizers:
         for hooked in self._attached:
             hooked.own_steps = steps
 
+    def forget_own_steps(self) -> None:
+        """Prepare the optimizers to step on the mean gradient again."""
+        for hooked in self._attached:
+            hooked.forget_own_steps()
+
     def kind(self) -> OptimizerKind:
         name = " and ".join(dict.fromkeys(hooked.name for hooked in self._attached))
         return OptimizerKind(name, any(hooked.normalised for hooked in self._attached))
