@@ -5,6 +5,7 @@ that after a change to the code.
 """
 
 import argparse
+import os
 from collections.abc import Iterator
 from itertools import starmap
 from pathlib import Path
@@ -16,6 +17,7 @@ import period
 import race
 import rules
 import unchanged_examples
+import uneven
 from cluster_crews import ClusterCrews
 from crews import Crews
 from tables import table
@@ -83,6 +85,13 @@ def an_unchanged_script_across_a_slow_link(arguments: argparse.Namespace) -> Non
             print(report, flush=True)
 
 
+def an_unchanged_script_with_uneven_steps(arguments: argparse.Namespace) -> None:
+    if not arguments.corpus:
+        raise SystemExit("translation needs a --corpus")
+    with Crews(arguments.folder, ["cpu"] * uneven.RANKS, arguments.corpus) as crews:
+        print(uneven.race(crews, len(os.sched_getaffinity(0)) >= uneven.RANKS))
+
+
 def _chosen(
     arguments: argparse.Namespace, names: list[str] | None, cases: list[Case]
 ) -> Iterator[tuple[Crews, Case]]:
@@ -98,6 +107,7 @@ PARTS = {
     "examples": examples_to_the_loss,
     "unchanged-examples": examples_of_an_unchanged_script,
     "unchanged-time": an_unchanged_script_across_a_slow_link,
+    "unchanged-uneven": an_unchanged_script_with_uneven_steps,
     "period": cost_of_the_period,
     "rules": other_rules,
     "machines": across_a_slow_link,

@@ -51,9 +51,12 @@ def race_of_an_unchanged_script(crews: Crews, other_python: str | None) -> Itera
     mbit = round(_bytes_a_step(unlimited) / 2 * 8e-6 * _pace(unlimited) / LINK_STEPS, -1)
     for link in (Link(mbit), Link(mbit, DELAY_MS)):
         trials = [ddp := replace(ddp, stretch=1.0, link=link)]
+        post_local = tuning.post_local(crews, baseline, ddp, SETTLED, tau=32)
+        trials += [tuning.fitted(crews, baseline, post_local)]
         if not link.delay_ms:  # fewer bytes do not shorten a delay
             power_sgd = tuning.power_sgd(crews, baseline, ddp, SETTLED)
             trials += [replace(ddp, method=BF16_DDP), tuning.fitted(crews, baseline, power_sgd)]
+            trials += [replace(ddp, method=EQUAL, settings=(("sync.late", "false"),))]
         trials += [replace(ddp, method=way) for way in UNCHANGED]
         trials += [replace(ddp, method=ELASTIC, python=other_python)] * bool(other_python)
         rows = _table(crews, baseline, trials)

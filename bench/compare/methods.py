@@ -155,7 +155,11 @@ class Loop:
                 "weight_decay": optimizer.defaults["weight_decay"] / factor,
             }
             optimizer.zero_grad()
-        self._forward(indices).backward()  # type: ignore[no-untyped-call]
+        began = time.thread_time()
+        loss = self._forward(indices)
+        if self._trial.sleeps:
+            time.sleep(self._trial.sleeps * (time.thread_time() - began))
+        loss.backward()  # type: ignore[no-untyped-call]
         self._average()
         self._learner.clip()
         for optimizer in self._optimizers:

@@ -7,7 +7,19 @@ from baseline import Baseline, tuned_ddp
 from crews import Crews
 from msgspec.structs import replace
 from tables import spread, table
-from trials import APART, BF16_DDP, DDP, GPT, POST_LOCAL, SEEDS, Outcome, Task, Trial, mean_loss
+from trials import (
+    APART,
+    BF16_DDP,
+    DDP,
+    EQUAL,
+    GPT,
+    POST_LOCAL,
+    SEEDS,
+    Outcome,
+    Task,
+    Trial,
+    mean_loss,
+)
 
 TASKS = {
     "GPT": replace(GPT, eta=0.002),
@@ -31,17 +43,18 @@ def race(crews: Crews, name: str, workers: int) -> str:
     post_local = tuning.post_local(crews, baseline, ddp, tuning.warmup_steps(crews, auto))
     exact = [replace(ddp, method=method) for method in (DDP, BF16_DDP, "allreduce")]
     fitted, apart = tuning.fitted(crews, baseline, post_local), replace(ddp, method=APART)
-    results = _in_turns(crews, [*exact, fitted, tuning.fitted(crews, baseline, auto), apart])
-    report = _table(baseline, results)
+    results = in_turns(crews, [*exact, fitted, tuning.fitted(crews, baseline, auto), apart])
+    report = results_table(baseline, results)
     if name in WITH_A_SLOW_WORKER:
         pause = statistics.median(outcome.seconds for outcome in results[apart]) / apart.steps
         slow = [replace(trial, slow=True) for trial in (ddp, fitted, auto)]
         slow[-1] = tuning.fitted(crews, baseline, slow[-1], pause)
-        report += f"\nOne worker at half speed\n\n{_table(baseline, _in_turns(crews, slow, pause))}"
+        rows = results_table(baseline, in_turns(crews, slow, pause))
+        report += f"\nOne worker at half speed\n\n{rows}"
     return report
 
 
-def _in_turns(crews: Crews, trials: list[Trial], pause: float = 0.0) -> Results:
+def in_turns(crews: Crews, trials: list[Trial], pause: float = 0.0) -> Results:
     """So that the host's noise hits them alike."""
     results: Results = {trial: [] for trial in trials}
     for seed in SEEDS:
@@ -50,11 +63,12 @@ def _in_turns(crews: Crews, trials: list[Trial], pause: float = 0.0) -> Results:
     return results
 
 
-def _table(baseline: Baseline, results: Results) -> str:
+def results_table(baseline: Baseline, results: Results) -> str:
     """DDP comes first. A ratio is corrected for a fitted budget that misses, either way."""
     rows, ddp = [], next(iter(results.values()))
     for trial, outcomes in results.items():
-        excess = mean_loss(outcomes) - mean_loss(ddp) if trial.method in (POST_LOCAL, "auto") else 0
+        is_exact = trial.method not in (POST_LOCAL, EQUAL, "auto")
+        excess = 0 if is_exact else mean_loss(outcomes) - mean_loss(ddp)
         ratios = (a.seconds / b.seconds for a, b in zip(outcomes, ddp, strict=True))
         shares = (outcome.lockstep_steps / trial.steps for outcome in outcomes)
         rows.append(

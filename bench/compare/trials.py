@@ -54,6 +54,7 @@ class Trial(Struct, frozen=True):
     seed: int = TUNING_SEED
     stretch: float = 1.0  # of the task's steps
     slow: bool = False  # the last worker runs at half speed
+    sleeps: float = 0.0  # times as long as a forward pass has computed, to stand in for computing
     tau: int | None = None
     settings: tuple[tuple[str, Any], ...] = ()  # config keys, for our methods
     local_from: int = 0  # the step after which post-local SGD or PowerSGD is no longer DDP,
@@ -71,6 +72,7 @@ class Trial(Struct, frozen=True):
             + tuned.get(self.method, "")
             + (f", in {self.python}" if self.python else "")
         )
+        name += "".join(f", {key}={value}" for key, value in self.settings)
         return name + ", with our rate factor" * self.with_rate_factor
 
     @property

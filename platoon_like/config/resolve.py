@@ -179,6 +179,7 @@ def _require_a_meaning_for_workers(config: Config) -> None:
     only_for_ddp = {
         "the rule equal": (config.sync.rule == "equal", "use the rule allreduce"),
         "sync.bits": (config.sync.bits, "leave it out"),
+        "sync.late": (config.sync.late is not None, "leave it out"),
         "cluster.bits = 8": (config.cluster.bits == 8, "use 1 or 32"),
     }
     for given, (is_given, advice) in only_for_ddp.items():

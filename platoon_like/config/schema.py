@@ -109,6 +109,7 @@ class Sync(Struct, frozen=True):
     bits: Annotated[Literal[32, 16, 8, "auto"] | None, Meta(description='32, 16, 8 or "auto"')] = (
         None
     )
+    late: Annotated[bool | Literal["auto"] | None, Meta(description='true, false or "auto"')] = None
 
     @property
     def fixed_bits(self) -> int | None:

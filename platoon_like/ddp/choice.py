@@ -47,6 +47,11 @@ class Choice:
         self.bits, self.plan, self.rest = AS_DDP, [AS_DDP] * WATCHED_STEPS, 0
         self.trial: Trial | None = None  # the latest
 
+    @property
+    def wait(self) -> float:
+        """The share of a step for which a rank waits, under the chosen way."""
+        return self._transfer + self._uneven
+
     def take(self, timings: Sequence[Timing], ways: Sequence[int]) -> None:
         """`ways` are the fewer bits that the ranks may use."""
         self.rest = 0
@@ -55,7 +60,7 @@ class Choice:
             self._rounds += (step for at, step in steps if at % BLOCK_STEPS >= WARMING_STEPS)
             self._judge(self._rounds)
             return
-        self._note_waits(timings)
+        self.note_waits(timings)
         if ways and not self._worth:
             self.bits, self.plan = min(ways), [min(ways)] * WATCHED_STEPS
         elif ways and self._transfer * (1 - min(ways) / AS_DDP) > self._worth:
@@ -78,7 +83,7 @@ class Choice:
     def speed_up(self) -> str | None:
         if self.bits == AS_DDP or not (trial := self.trial):
             return None
-        before, after = (f"{1000 * s:,.{int(s < 0.1)}f} ms" for s in trial[1:3])
+        before, after = map(milliseconds, trial[1:3])
         return (
             f"steps took {before} as DDP's, and {after} with {trial.bits} bits: "
             f"{trial.ddp_seconds / trial.seconds:.1f} times as fast, "
@@ -91,7 +96,7 @@ class Choice:
             return "the default rule, equal, would try sending a quarter of these bytes"
         if self._transfer > max(MUCH, self._uneven) and self.bits != AS_DDP and rule == "equal":
             return (
-                f"ranks still wait for {self._transfer + self._uneven:.0%} of a step; --rule auto "
+                f"ranks still wait for {self.wait:.0%} of a step; --rule auto "
                 "sends a sixth of the bytes of 8 bits, but trains a little differently"
             )
         if self._uneven > MUCH:
@@ -111,19 +116,23 @@ class Choice:
             trial,
             trial.bits if trial.saving > max(self._worth, doubt) else AS_DDP,
         )
-        self._note_waits([timing for bits, timing in rounds if bits == self.bits])
+        self.note_waits([timing for bits, timing in rounds if bits == self.bits])
         self._rest_for(REST_AFTER_A_TRIAL)
         if self.bits == AS_DDP:
             self._rounds, self.plan = None, [AS_DDP] * WATCHED_STEPS
         else:
             self._rounds = []
 
-    def _note_waits(self, timings: Sequence[Timing]) -> None:
+    def note_waits(self, timings: Sequence[Timing]) -> None:
         whole, _, transfer, wait = map(sum, zip(*timings, strict=True))
         self._transfer, self._uneven = transfer / whole, (wait - transfer) / whole
 
     def _rest_for(self, least: int) -> None:
         self.rest = self._last_rest = min(max(2 * self._last_rest, least), LONGEST_REST)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:,.{int(seconds < 0.1)}f} ms"
 
 
 def _compare(rounds: list[tuple[int, Timing]], bits: int) -> Trial:

@@ -94,7 +94,7 @@ class Elastic(Rule):
         self._writes.check(before_forward=True)
         self._forwarded |= {wrapped} & {*self._modules}
         self._exchanges.follow_center()
-        return self._exchanges.private_weights()
+        return self._exchanges.private.in_use()
 
     @contextlib.contextmanager
     def backward(self, accumulates: bool) -> Iterator[None]:
@@ -103,7 +103,7 @@ class Elastic(Rule):
         self._was_averaged = False
         if accumulates:
             self._scale_gradients(False)
-        with self._exchanges.private_weights() if self._forwarded else contextlib.nullcontext():
+        with self._exchanges.private.in_use() if self._forwarded else contextlib.nullcontext():
             yield
         if awaits_a_step:
             self._scale_gradients(True)
@@ -119,7 +119,7 @@ class Elastic(Rule):
         self._scale_gradients(True)
         self._writes.check()
         watching = self._optimizers.watching_step(optimizer)
-        with watching, self._exchanges.private_weights(), raised_rate(optimizer, self._rate_factor):
+        with watching, self._exchanges.private.in_use(), raised_rate(optimizer, self._rate_factor):
             yield
         self._writes.mark(after_optimizer=True)
 

@@ -69,7 +69,11 @@ class Equal(Rule):
                     run.peers.device.release_memory()
                 self._report()
                 self._bits = choice.bits
-                yield from wait(choice.rest)
+                yield from self._rest(choice.rest)
+
+    def _rest(self, steps: int) -> Steps[None]:
+        """Pass at least so many steps, in which the bits are not measured."""
+        yield from wait(steps)
 
     def _prepare(self) -> Steps[None]:
         """Hook the modules, and use each way once, since that may set up connections."""

@@ -9,7 +9,7 @@ whole way. The ranks' mean of x never changes, and any α up to 1 is stable. Wha
 rounded off stays in the offset, and goes with a later exchange.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,8 @@ from torch.futures import Future
 from platoon_like.ddp import codes, mean
 from platoon_like.ddp.devices import Mark
 from platoon_like.ddp.mean import Mean
-from platoon_like.ddp.private import PrivateWeights
+from platoon_like.ddp.private import OffsetWeights, pieces_of
 
-PIECE_ELEMENTS = 2**23  # that are exchanged at once, unless one tensor has more
 WHOLE = 32  # bits
 
 
@@ -28,7 +27,7 @@ class Exchange:
     """For one piece of the model. `average` must have feedback."""
 
     def __init__(self, parameters: Sequence[nn.Parameter], average: Mean, ranks: int) -> None:
-        self.weights, self.mean, self._ranks = PrivateWeights(parameters), average, ranks
+        self.weights, self.mean, self._ranks = OffsetWeights(parameters), average, ranks
         self._offset = torch.empty_like(self.weights.own, dtype=torch.float32)
         self._views = self.weights.views(self._offset)
         self._arrival: Future[Tensor] | None = None
@@ -67,19 +66,6 @@ class Exchange:
         codes.decode(sent[None], offset)
         self.weights.own -= offset if kept is None else offset.mul_(kept)
         return self.mean.span
-
-
-def pieces_of(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
-    """Lists of one dtype, which are small enough to keep a mean's temporary tensors small."""
-    for dtype in dict.fromkeys(each.dtype for each in parameters):
-        piece, size = list[nn.Parameter](), 0
-        for parameter in (each for each in parameters if each.dtype == dtype):
-            if piece and size + parameter.numel() > PIECE_ELEMENTS:
-                yield piece
-                piece, size = [], 0
-            piece.append(parameter)
-            size += parameter.numel()
-        yield piece
 
 
 def room_for(parameters: Sequence[nn.Parameter]) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from platoon_like.ddp import signals
 from platoon_like.ddp.devices import Mark
-from platoon_like.ddp.exchange import WHOLE, Exchange, pieces_of
+from platoon_like.ddp.exchange import WHOLE, Exchange
 from platoon_like.ddp.mean import Mean
 from platoon_like.ddp.peers import Peers
+from platoon_like.ddp.private import PrivateModel, pieces_of
 from platoon_like.ddp.timer import Step, least_wait
 from platoon_like.ddp.tuning import Tuning
 
@@ -32,7 +33,7 @@ class Exchanges:
         self._alpha, self.tau, self.lag = 1.0, 1, 1
         self._since_sent = self.count = 0
         self.spans: list[tuple[Mark, Mark]] = []  # of those that have ended, since it was cleared
-        self._is_private = False
+        self.private = PrivateModel(piece.weights for piece in self._pieces)
 
     @property
     def steps_lacking(self) -> float:
@@ -56,25 +57,12 @@ class Exchanges:
 
     def follow_center(self) -> None:
         """Take up what the script has written to the parameters."""
-        for piece in self._pieces if not self._is_private else ():
+        for piece in self._pieces if not self.private.is_in_use else ():
             piece.follow_center()
 
     def were_finite(self) -> Tensor:
         """Whether all of this rank's steps have been."""
         return torch.stack([piece.weights.offset_sums for piece in self._pieces]).isfinite().all()
-
-    @contextlib.contextmanager
-    def private_weights(self) -> Iterator[None]:
-        if self._is_private:
-            yield
-            return
-        with signals.held_back(), contextlib.ExitStack() as held:
-            held.callback(torch.clear_autocast_cache)  # which may hold casts of private weights
-            held.callback(setattr, self, "_is_private", False)
-            self._is_private = True
-            for piece in self._pieces:
-                held.enter_context(piece.weights.in_use())
-            yield
 
     def start_if_due(self) -> None:
         """Call it as soon as all ranks are sure to end this step, so that more of it is hidden."""
@@ -97,6 +85,7 @@ class Exchanges:
             self._start(WHOLE, alpha=1.0)
             self._finish()
         self._pieces.clear()
+        self.private.pieces.clear()
 
     def _start(self, bits: int, alpha: float) -> None:
         self._since_sent, self.count = 0, self.count + 1

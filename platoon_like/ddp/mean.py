@@ -77,7 +77,7 @@ class Mean:
         `values` may be made of tensors of those `sizes`. No two of them then share a block, in
         which the larger one's scale could drown the other.
         """
-        return self._device.start(lambda: self._average(values, bits, sizes or [len(values)]))
+        return self._device.start(lambda: self.average(values, bits, sizes))
 
     def keep_feedback(self, kept: Tensor) -> None:
         """Between two means, forget what was rounded off wherever the flat `kept` is false."""
@@ -89,8 +89,10 @@ class Mean:
             ]
             rounded_off *= kept
 
-    def _average(self, values: Tensor, bits: int, sizes: Sequence[int]) -> Tensor:
-        began, parts = self._device.mark(), values.split_with_sizes(list(_joined(sizes)))
+    def average(self, values: Tensor, bits: int, sizes: Sequence[int] = ()) -> Tensor:
+        """What `start` runs in the background. Call it only from a job of the device's."""
+        began = self._device.mark()
+        parts = values.split_with_sizes(list(_joined(sizes or [len(values)])))
         edges = [0, *itertools.accumulate(blocks_of(len(part)) for part in parts)]
         spans = list(itertools.starmap(slice, itertools.pairwise(edges)))
         own_bits = bits if len(self._levels) == 1 else max(bits, MACHINE_BITS)

@@ -19,6 +19,7 @@ from platoon_like.config.schema import Config
 from platoon_like.ddp import gloo, internals, peers, saving
 from platoon_like.ddp.devices import Mark, device_of
 from platoon_like.ddp.equal import Equal
+from platoon_like.ddp.late.rule import Late
 from platoon_like.ddp.peers import Peers
 from platoon_like.ddp.reporter import Reporter
 from platoon_like.ddp.rule import Rule, Run, Scope
@@ -107,6 +108,7 @@ class Rank:
             self.leave_to_ddp("the script captures its steps in a CUDA graph")
         if trains := ddp.module.training or wrapped.trains_in_eval_mode:
             self.status.examples += next((len(t) for t in _tensors(inputs) if t.dim()), 1)
+            self._timer.begin_forward()
         return self._rule.forward(wrapped, trains)
 
     @contextlib.contextmanager
@@ -188,6 +190,7 @@ class Rank:
 
     def _start_rule(self) -> Rule:
         new, self._new, self.status.why_equal = self._new, [], None
+        self.status.why_on_time = None
         self._device.synchronize()  # after which all ranks are known to have introduced themselves
         try:
             machines = peers.meet(self._made)
@@ -204,7 +207,9 @@ class Rank:
         run = Run(
             self._config, self._peers, self._timer, self.status, modules, untraced(self._average)
         )
-        return Warmup(run) if self._config.sync.kind.elastic else Equal(run)
+        if (sync := self._config.sync).kind.elastic:
+            return Warmup(run)
+        return Late(run) if sync.rule == "equal" and sync.late is not False else Equal(run)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from platoon_like.config.schema import Config
 from platoon_like.config.settings import Settings, settings_at
 from platoon_like.ddp.choice import AS_DDP
+from platoon_like.ddp.late.choice import EXAMPLES
 from platoon_like.ipc.messages import Incident, IncidentKind
 
 
@@ -35,6 +37,11 @@ class Status:
         self._speed_up: str | None = None
         self._advice: str | None = None
         self.step_seconds: tuple[float, float] | None = None  # as DDP's, and in the chosen bits
+
+        # Under `equal`, about the mean that comes one step late:
+        self.late_steps = 0
+        self.late_speed_up: str | None = None
+        self.why_on_time: str | None = None
 
         # Under `auto` and `easgd`:
         self.warming_up = False
@@ -81,14 +88,28 @@ class Status:
         """The run's last lines, if it ended now."""
         if self.switched_at is not None:
             return self.elastic_lines
-        if self._why_ddp:
+        if self._why_ddp and self.late_steps:
+            sent = f"{self._why_ddp}, so gradients went in all their bits"
+        elif self._why_ddp:
             apart = f", apart from {self.other_steps:,} steps" if self.other_steps else ""
             sent = f"{self._why_ddp}, so the run stayed with DDP{apart}"
         else:
             unmeasured = f"gradients went in {self._bits} bits, which was not timed against DDP"
             sent = self._speed_up or unmeasured
         equal = self.why_equal and f"the ranks averaged their gradients, because {self.why_equal}"
-        return list(filter(None, [equal, sent, self._advice]))
+        return list(filter(None, [equal, sent, self._advice, *self._lateness()]))
+
+    def _lateness(self) -> Iterator[str]:
+        if self.why_on_time:
+            when = "is no longer late" if self.late_steps else "came on time"
+            yield f"the mean {when}, because {self.why_on_time}"
+        if self.late_steps:
+            cost = (EXAMPLES - 1) * self.late_steps / self.steps
+            late = (
+                f"the mean came one step late in {self.late_steps:,} of {self.steps:,} steps, "
+                f"which costs about {cost:.1%} more examples"
+            )
+            yield "; ".join(filter(None, [late, self.late_speed_up]))
 
 
 def say(text: str) -> None:

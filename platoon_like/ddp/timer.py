@@ -16,6 +16,7 @@ class Step(NamedTuple):
     whole: float
     backward: float  # the backward pass that ends it, with its wait
     wait: float  # for the mean, with nothing left to compute
+    passes: float = 0.0  # from its first forward pass that trains
 
 
 class Timing(NamedTuple):
@@ -34,7 +35,7 @@ class Timing(NamedTuple):
 def pooled(each_rank: Sequence[Sequence[Step]]) -> list[Timing]:
     timings = []
     for steps in zip(*each_rank, strict=True):
-        wholes, backwards, waits = zip(*steps, strict=True)
+        wholes, backwards, waits, _ = zip(*steps, strict=True)
         whole, wait = statistics.fmean(wholes), statistics.fmean(waits)
         timings.append(Timing(whole, min(backwards), min(waits), wait))
     return timings
@@ -50,16 +51,19 @@ class StepTimer:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._unread = deque[tuple[Mark, Mark, Mark, Mark]]()
+        self._unread = deque[tuple[Mark, ...]]()
         self._steps = deque[Step](maxlen=REMEMBERED)
         self._previous_end: Mark = None
+        self._forward_began: Mark = None
+
+    def begin_forward(self) -> None:
+        self._forward_began = self._forward_began or self._device.mark()
 
     def add(self, backward_began: Mark, wait_began: Mark, ended: Mark) -> float:
         """Note a step. Returns the wait of the earlier one that can now be read, or else 0."""
-        self._unread.append(
-            (self._previous_end or backward_began, backward_began, wait_began, ended)
-        )
-        self._previous_end = ended
+        began, forward = self._previous_end or backward_began, self._forward_began or backward_began
+        self._unread.append((began, backward_began, wait_began, forward, ended))
+        self._previous_end, self._forward_began = ended, None
         if len(self._unread) <= LAG:
             return 0.0
         *beginnings, end = self._unread.popleft()

@@ -17,10 +17,10 @@ from torch import nn
 from platoon_like.ddp import signals
 from platoon_like.ddp.agreement import Meter
 from platoon_like.ddp.elastic import NOT_FINITE, UNEQUAL, Elastic
-from platoon_like.ddp.exchange import Exchange, pieces_of
+from platoon_like.ddp.exchange import Exchange
 from platoon_like.ddp.mean import Mean
 from platoon_like.ddp.optimizers import NO_OPTIMIZER, Optimizers, equalize
-from platoon_like.ddp.private import PrivateWeights
+from platoon_like.ddp.private import OffsetWeights, pieces_of
 from platoon_like.ddp.timer import Step
 from platoon_like.ddp.warmup import Readiness, WarmupNote
 from platoon_like.ddp.writes import WRITES, Writes
@@ -219,7 +219,7 @@ def test_private_weights_keep_the_parameters_memory_order_and_version():
     layer = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
     weight, center = layer.weight, layer.weight.detach().clone()
     before = weight.data_ptr(), weight.stride(), weight._version
-    (private := PrivateWeights(list(layer.parameters()))).own.add_(1)
+    (private := OffsetWeights(list(layer.parameters()))).own.add_(1)
     with private.in_use():
         assert torch.equal(weight, center + 1) and weight.stride() == before[1]
     assert torch.equal(weight, center)

@@ -17,6 +17,8 @@ from platoon_like.ddp.agreement import Meter
 from platoon_like.ddp.devices import Gpu
 from platoon_like.ddp.elastic import Elastic
 from platoon_like.ddp.equal import NCCL_BYTES, Equal
+from platoon_like.ddp.late.loop import PlainLoop
+from platoon_like.ddp.late.stretch import Stretch
 from platoon_like.ddp.optimizers import Optimizers
 from platoon_like.ddp.peers import wait
 
@@ -220,3 +222,30 @@ def test_nor_does_an_elastic_step_with_its_reviews(bits):
             with rule.optimizer_step(optimizer):
                 pass
     assert run.status.exchanges >= 6
+
+
+def test_nor_does_a_late_step_except_for_figures_that_it_has_asked_for_earlier():
+    (peers := Alone(FakeGpu(), "aaa")).device.upload = lambda values: torch.zeros(3, device=CUDA)
+    figures = SimpleNamespace(item=lambda: False)
+    peers.device.download = lambda values: lambda: figures
+    with fake_cuda():
+        parameters = [torch.nn.Parameter(torch.zeros(n, 10, device=CUDA)) for n in (7, 64)]
+        optimizer = torch.optim.AdamW(parameters)
+        for parameter in parameters:
+            parameter.grad = torch.ones_like(parameter)
+            moments = {key: torch.ones_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[parameter] = {"step": 50, **moments}
+        stretch = Stretch(loop := PlainLoop(parameters, peers.device), peers, 8)
+        lateness = []
+        for _ in range(3):
+            loop.after_optimizer(optimizer)
+            for _ in range(2):
+                with stretch.forward():
+                    pass
+                loop.before_backward()
+            figures.tolist = lambda: [1, 1, 0, 0]  # the norms of a plain step
+            fault = loop.fault()
+            figures.tolist = lambda: [1, 0, 0, 0]  # the flags of ranks that are all late
+            lateness.append(stretch.hand_over(fault))
+            loop.begin_step()
+    assert lateness == [False, True, True]

@@ -14,7 +14,7 @@ from platoon_like import Error
 from platoon_like.run import weights
 
 SPAWNING = Path(__file__).with_name("scripts") / "spawning.py"
-IN_8_BITS, APART = ["--set=sync.bits=8"], ["--set=sync.warmup=1"]
+IN_8_BITS, APART = ["--set=sync.bits=8", "--set=sync.late=false"], ["--set=sync.warmup=1"]
 
 
 def switched(lab):

@@ -41,6 +41,7 @@ def test_a_setting_that_cannot_hold_is_refused(key, value, words):
     [
         ({}, "equal"),
         ({"sync.bits": 16, "sync.worth": 0}, "equal"),
+        ({"sync.late": False}, "equal"),
         ({"sync.tau": 2}, "auto"),
         ({"sync.rho": 2}, "auto"),
         ({"cluster.bits": 1}, "auto"),
@@ -59,6 +60,9 @@ def test_the_rule_follows_from_the_keys_and_a_resolved_config_can_be_given_again
     [
         ({"sync.rule": "equal", "sync.tau": 2}, "needs --rule auto"),
         ({"sync.rule": "allreduce", "sync.bits": 8}, "bit for bit"),
+        ({"sync.rule": "allreduce", "sync.late": True}, "sync.late needs the rule equal"),
+        ({"sync.tau": 2, "sync.late": True}, "and the rule is auto"),
+        ({"sync.late": 1}, 'true, false or "auto"'),
         ({"sync.center": "host"}, "no meaning for a DDP script"),
     ],
 )
@@ -67,7 +71,9 @@ def test_keys_that_do_not_go_together_are_refused(given, words):
         config_for(2, [], list(map(entries.checked, given, given.values())))
 
 
-@pytest.mark.parametrize("given", [("sync.rule", "equal"), ("sync.bits", 8), ("cluster.bits", 8)])
+@pytest.mark.parametrize(
+    "given", [("sync.rule", "equal"), ("sync.bits", 8), ("sync.late", False), ("cluster.bits", 8)]
+)
 def test_workers_refuse_what_only_a_ddp_script_has(given):
     with pytest.raises(UsageError, match="is for `platoon-like torchrun`"):
         resolve([entries.checked(*given)])

@@ -11,9 +11,12 @@ from platoon_like.cli.report.findings import findings
 from platoon_like.cli.report.history import History
 from platoon_like.run.directory import RunDir
 
-IN_8_BITS, APART = ["--set=sync.bits=8"], ["--set=sync.warmup=1", "--tau=1"]
-SOURCE = Path(__file__).with_name("scripts").joinpath("habits.py").read_text()
-HABITS = re.findall(r"^def (\w+)\(\):", SOURCE, re.M)
+IN_8_BITS = ["--set=sync.bits=8", "--set=sync.late=false"]
+APART = ["--set=sync.warmup=1", "--tau=1"]
+HABITS, LOOPS = (
+    re.findall(r"^def (\w+)\(\):", (Path(__file__).parent / "scripts" / name).read_text(), re.M)
+    for name in ("habits.py", "late.py")
+)
 ON_ANY_DEVICE = [case for case in HABITS if case != "synchronised_batch_norm"]
 LEFT_TO_DDP = [
     "uneven_inputs",
@@ -46,6 +49,16 @@ def test_the_habits_of_ddp_scripts_work(commands, flags):
 @pytest.mark.gpu
 def test_they_work_on_gpus(gpu_commands, flags):
     assert passed(gpu_commands.ours("habits.py", *HABITS, flags=flags)) == HABITS
+
+
+@pytest.mark.parametrize("way", ["commands", pytest.param("gpu_commands", marks=pytest.mark.gpu)])
+def test_a_late_mean_is_right_or_on_time(request, way):
+    commands = request.getfixturevalue(way)
+    run = commands.ours("late.py", *LOOPS, flags=["--set=sync.bits=32", "--set=sync.late=true"])
+    assert passed(run) == LOOPS
+    *_, why, cost = commands.lab.summary["verdict"]
+    assert "because the optimizer is SGD" in why and last_line(run) == cost
+    assert re.fullmatch(r"the mean came one step late in .* costs about 0.\d% more examples", cost)
 
 
 def test_they_work_on_machines_of_unlike_size(commands, lab, flags):

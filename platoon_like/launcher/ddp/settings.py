@@ -9,7 +9,7 @@ from platoon_like.errors import UsageError
 
 RULES = ("equal", "auto", "easgd", "allreduce")
 DDP_RULES_HELP = "equal, which is the default, auto, easgd or allreduce."
-EQUAL_KEYS = ("sync.rule", "sync.bits", "sync.worth", "run.tensorboard")
+EQUAL_KEYS = ("sync.rule", "sync.bits", "sync.late", "sync.worth", "run.tensorboard")
 ELASTIC_KEYS = (*resolve.STRENGTHS, "sync.tau", "sync.warmup", "cluster.bits", "cluster.every")
 KEYS = EQUAL_KEYS + ELASTIC_KEYS
 
@@ -40,6 +40,8 @@ def config_for(ranks: int, file: Sequence[Entry], flags: Sequence[Entry]) -> Con
         )
     if rule == "allreduce" and config.sync.fixed_bits not in (None, 32):
         raise UsageError("allreduce is DDP bit for bit, so sync.bits needs the rule equal")
+    if rule != "equal" and config.sync.late is True:
+        raise UsageError(f"sync.late needs the rule equal, and the rule is {rule}")
     if config.sync.warmup_share < 1:
         raise UsageError(
             'a DDP script\'s budget is not known, so sync.warmup must be "auto" or a number of '
