@@ -25,7 +25,7 @@ ONLY_WRITING = ("copy_", "zero_", "_foreach_copy_", "_foreach_zero_")
 META = torch.device("meta")
 
 
-class Traffic(TorchDispatchMode):
+class Traffic(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """It also stands in for the process group."""
 
     moved = sent = 0.0  # bytes, over the GPU's memory and over its link
@@ -82,7 +82,7 @@ device: Any = SimpleNamespace(
     mark=lambda: None,
     upload=lambda values: values.to(META),
     download=lambda _: lambda: all_late,
-    start=lambda job: SimpleNamespace(wait=lambda done=job(): done),
+    start=lambda job: SimpleNamespace(done=job(), wait=lambda: None),
 )
 peers: Any = SimpleNamespace(own_group=traffic, machines=["here"] * RANKS, device=device)
 loop, model_bytes = PlainLoop(weights, device), sum(each.nbytes for each in weights)

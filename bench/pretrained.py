@@ -24,7 +24,7 @@ DDP, LATE = "-m torch.distributed.run", "-m platoon_like torchrun --set sync.wor
 
 
 def read_lines() -> list[tuple[str, int]]:
-    library, labels = Path(sysconfig.get_path("stdlib")), {}
+    library, labels = Path(sysconfig.get_path("stdlib")), dict[str, int]()
     for label, package in enumerate(PACKAGES):
         for path in sorted((library / package).rglob("*.py")):
             labels |= dict.fromkeys(map(str.strip, path.read_text().splitlines()), label)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -100,10 +101,13 @@ class OffsetWeights(PrivateWeights):
             parameter.data = parameter.data.to(*place)
 
 
-class PrivateModel:
+Piece = TypeVar("Piece", bound=PrivateWeights)
+
+
+class PrivateModel(Generic[Piece]):
     """The private weights of all of a model's pieces."""
 
-    def __init__(self, pieces: Iterable[PrivateWeights]) -> None:
+    def __init__(self, pieces: Iterable[Piece]) -> None:
         self.pieces = list(pieces)
         self.is_in_use = False
 
@@ -120,6 +124,10 @@ class PrivateModel:
             for piece in self.pieces:
                 held.enter_context(piece.in_use())
             yield
+
+
+def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [each.grad for each in parameters if each.grad is not None]
 
 
 def pieces_of(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:

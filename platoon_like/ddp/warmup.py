@@ -1,13 +1,9 @@
 """`auto` and `easgd` before the switch: the rule is `equal`, until the ranks may train apart."""
 
 import contextlib
-import math
-import statistics
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -15,7 +11,6 @@ from torch.futures import Future
 from torch.optim import Optimizer
 
 from platoon_like.config import warmup
-from platoon_like.config.warmup import AGREEMENT_STEPS, Evidence
 from platoon_like.ddp import exchange
 from platoon_like.ddp.agreement import Meter
 from platoon_like.ddp.devices import LAG
@@ -23,47 +18,17 @@ from platoon_like.ddp.elastic import Elastic
 from platoon_like.ddp.equal import NCCL_BYTES, TOO_SOON, Equal
 from platoon_like.ddp.optimizers import Optimizers
 from platoon_like.ddp.peers import Steps, wait
+from platoon_like.ddp.readiness import WINDOW, Readiness, ReviewNote
 from platoon_like.ddp.rule import Rule, Run, Scope
-from platoon_like.ddp.timer import Step, least_wait
 from platoon_like.ddp.wrapped import Wrapped
 from platoon_like.ddp.writes import WRITES, Writes
 
-WINDOW = 10  # steps, between two reviews
 
-
-class WarmupNote(msgspec.Struct, array_like=True):
-    """What a rank brings to a review."""
-
-    obstacle: str | None
-    agreement: float
-    persistence: float
-    steps: list[Step]
+class WarmupNote(ReviewNote):
     examples: int
     rate: float | None
     scales_loss: bool
     change: dict[str, Any] | None
-
-
-class Readiness:
-    """Whether to leave `equal`, from the notes of each review."""
-
-    def __init__(self, ranks: int, worth: float) -> None:
-        self._ranks, self._worth = ranks, worth
-        self._windows = deque[tuple[float, ...]](maxlen=AGREEMENT_STEPS // WINDOW)
-        self._is_unlike = False
-
-    def decide(self, notes: list[WarmupNote]) -> tuple[bool, str]:
-        """Whether noise dominates and leaving pays, and why or why not."""
-        agreement = statistics.fmean(note.agreement for note in notes)
-        if math.isfinite(agreement):
-            persistence = statistics.fmean(note.persistence for note in notes)
-            self._windows.append((agreement, persistence, least_wait([n.steps for n in notes])))
-        if len(self._windows) != self._windows.maxlen:
-            return False, TOO_SOON
-        agreement, persistence, cost = map(statistics.fmean, zip(*self._windows, strict=True))
-        self._is_unlike = bool(warmup.unlike_data(persistence, self._is_unlike))
-        evidence = Evidence(self._ranks, 0, agreement, cost, None, persistence, self._is_unlike)
-        return warmup.decide(evidence, self._worth)
 
 
 class Warmup(Equal):

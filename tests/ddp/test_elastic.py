@@ -21,8 +21,9 @@ from platoon_like.ddp.exchange import Exchange
 from platoon_like.ddp.mean import Mean
 from platoon_like.ddp.optimizers import NO_OPTIMIZER, Optimizers, equalize
 from platoon_like.ddp.private import OffsetWeights, pieces_of
+from platoon_like.ddp.readiness import Readiness
 from platoon_like.ddp.timer import Step
-from platoon_like.ddp.warmup import Readiness, WarmupNote
+from platoon_like.ddp.warmup import WarmupNote
 from platoon_like.ddp.writes import WRITES, Writes
 
 SHAPES = [(9, 10), (3,)]

@@ -33,15 +33,12 @@ def target(step, rank):
 
 def in_numpy(ranks, steps):
     """The center, for a loss of |x - target|² / 2. Steps 0 and 1 are on time."""
-    center, m, v, own, before, factor = np.zeros(93), 0, 0, None, None, 1
+    center, m, v, before, factor, root, u = np.zeros(93), 0, 0, None, 1, 1, np.zeros((ranks, 93))
     for t in range(steps):
-        root = np.sqrt(v / (1 - BETAS[1] ** max(t, 1))) + EPS
-        points = [center] * ranks
-        if t > 1:
-            moments = (0.9 * m + 0.1 * factor * g for g in own)
-            ratios = (each / (1 - 0.9 ** (t + 1)) / root for each in moments)
-            points = [center - REACH * RATE * np.clip(each, -1, 1) for each in ratios]
-        own = [x - target(t, rank) for rank, x in enumerate(points)]
+        own = center - REACH * RATE * u - [target(t, rank) for rank in range(ranks)]
+        if t:
+            u = u if t > 1 else m / 0.1 / root
+            u = np.clip(0.81 * u + 0.1 * factor * own / root, -1, 1)
         g, before = before if t > 1 else np.mean(own, 0), np.mean(own, 0)
         factor = min(1, CLIP / np.linalg.norm(g))
         m, v = 0.9 * m + 0.1 * factor * g, 0.95 * v + 0.05 * (factor * g) ** 2
@@ -100,34 +97,40 @@ def test_in_fewer_bits_and_mixed_dtypes_it_is_close_and_the_ranks_are_equal(bits
     "options",
     [{}, {"amsgrad": True}, {"maximize": True}, {"fused": True}, {"lr": torch.tensor(0.01)}],
 )
-def test_a_provisional_step_on_the_usual_gradient_is_pytorchs_own_next_step(options):
-    """With a steady gradient v stays as it is. One weight has been unfrozen lately."""
+def test_a_provisional_step_on_a_steady_gradient_is_along_pytorchs_own_next_step(options):
+    """One weight has been unfrozen lately. The script halves its gradients."""
     weights = [nn.Parameter(torch.zeros(shape)) for shape in SHAPES]
     gradients = [torch.randn(shape, generator=torch.manual_seed(0)) for shape in SHAPES]
     optimizer = torch.optim.Adam(weights, **{"lr": 0.01, "eps": 0.5} | options)
     for step in range(20):
         for weight, gradient in list(zip(weights, gradients, strict=True))[: 1 + (step > 15)]:
             weight.grad = gradient.clone()
-        if step == 19:
-            private = ProvisionalWeights(weights, [optimizer], Cpu())
-            private.keep([2 * gradient for gradient in gradients])
         optimizer.step()
     center, state = flat(weights), copy.deepcopy(optimizer.state_dict()["state"])
-    private.prepare(torch.tensor(0.5), torch.tensor(False))
+    torch._foreach_mul_([weight.grad for weight in weights], 2)
+    offset = offset_after_a_step(weights, optimizer, factor=0.5)
     assert torch.equal(flat(weights), center)
     torch.testing.assert_close(optimizer.state_dict()["state"], state, rtol=0, atol=0)
+    torch._foreach_div_([weight.grad for weight in weights], 2)
     optimizer.step()
-    torch.testing.assert_close(flat(private.views) - center, REACH * (flat(weights) - center))
+    torch.testing.assert_close(offset, REACH * (0.81 + 0.1) * (flat(weights) - center))
+
+
+@torch.no_grad()
+def offset_after_a_step(weights, optimizer, factor=1.0):
+    (private := ProvisionalWeights(weights, [optimizer], Cpu())).advance(factor)
+    private.before_forward(is_center_written=torch.tensor(False))
+    with private.in_use():
+        own = flat(weights)
+    return own - flat(weights)
 
 
 def test_a_wild_gradient_moves_the_private_weights_by_one_full_step_at_most():
     (weight := nn.Parameter(torch.zeros(4))).grad = torch.tensor([1.0, 1, 1, 0])
     (optimizer := torch.optim.AdamW([weight], 0.01)).step()
-    private = ProvisionalWeights([weight], [optimizer], Cpu())
-    private.keep([torch.tensor([math.nan, math.inf, -1e30, 1e-3])])
-    private.prepare(torch.tensor(1.0), torch.tensor(False))
+    weight.grad = torch.tensor([math.nan, math.inf, -1e30, 1e-3])
     expected = [0, 0, REACH * 0.01, -REACH * 0.01]
-    assert (private.views[0] - weight).tolist() == pytest.approx(expected)
+    assert offset_after_a_step([weight], optimizer).tolist() == pytest.approx(expected)
 
 
 def test_only_pytorchs_own_adam_has_a_provisional_step():
@@ -165,7 +168,7 @@ def test_lateness_holds_two_copies_of_the_model():
     group = SimpleNamespace(rank=lambda: 0)
     peers = SimpleNamespace(own_group=group, machines="aa", device=Cpu())
     views = mean.LateMean(weights, peers, 8).views(weights)
-    views += ProvisionalWeights(weights, [optimizer], Cpu()).views
+    views += [piece.own for piece in ProvisionalWeights(weights, [optimizer], Cpu()).pieces]
     held = {view.untyped_storage().data_ptr(): view.untyped_storage().nbytes() for view in views}
     assert sum(held.values()) == pytest.approx(2 * sum(w.nbytes for w in weights), rel=0.01)
 

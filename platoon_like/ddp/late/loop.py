@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from platoon_like.ddp.devices import Device
 from platoon_like.ddp.late import provisional
+from platoon_like.ddp.private import gradients_of
 
 NO_STEP = "a backward pass was not followed by one step of the usual optimizers"
 NO_TRAINING = "a backward pass did not follow a forward pass in training mode"
@@ -38,6 +39,11 @@ class Scaling:
 
     def __init__(self) -> None:
         self._steps = deque[tuple[float, float]](maxlen=REMEMBERED)
+
+    @property
+    def factor(self) -> float:
+        """By which the latest gradient was scaled."""
+        return self._steps[-1][0] if self._steps else 1.0
 
     def fits(self, given: float, stepped_on: float) -> bool:
         if given:
@@ -60,7 +66,7 @@ class PlainLoop:
         self.trained = self._with_gradients()
         self.optimizers: list[Optimizer] = []  # the usual ones, in the order of their steps
         self._shares: dict[Optimizer, list[nn.Parameter]] = {}  # of the trained weights
-        self._scaling = Scaling()
+        self.scaling = Scaling()
         self._zero = torch.zeros((), dtype=torch.float32, device=device.device)
         self.begin_step()
 
@@ -68,13 +74,9 @@ class PlainLoop:
     def has_stepped(self) -> bool:
         return bool(self._stepped) and self._stepped == self.optimizers
 
-    def factor(self) -> Tensor:
-        """By which the script has scaled the gradients of its latest step."""
-        return self._stepped_on / self._given
-
     def begin_step(self) -> None:
         """Call it once the script's gradients are in place."""
-        self._given = self._norm(_gradients(self.trained))
+        self._given = self._norm(gradients_of(self.trained))
         self._stepped: list[Optimizer] = []
         self._stepped_on = self._zero
         self._sizes: Tensor | None = None  # of the weights, as the optimizers have left them
@@ -90,7 +92,7 @@ class PlainLoop:
             self._shares[optimizer] = share
         if self._stepped.count(optimizer) < 2:  # the script may have gone on without DDP
             self._stepped.append(optimizer)
-            norm = self._norm(_gradients(self._shares[optimizer]))
+            norm = self._norm(gradients_of(self._shares[optimizer]))
             self._stepped_on, self._sizes = self._stepped_on.hypot(norm), self._norms(self.trained)
 
     def look_for_writes(self) -> Tensor:
@@ -102,7 +104,7 @@ class PlainLoop:
     def before_backward(self) -> None:
         """Call it for each backward pass that follows a forward pass in training mode."""
         if self._left_over is None:
-            self._left_over = self._norm(_gradients(self.trained))
+            self._left_over = self._norm(gradients_of(self.trained))
         figures = self._given, self._stepped_on, self._left_over, self._is_written.float()
         self._read = self._device.download(torch.stack(figures))
 
@@ -126,7 +128,7 @@ class PlainLoop:
             return NOT_FINITE
         if left_over:
             return NOT_ZEROED
-        return None if self._scaling.fits(given, stepped_on) else RESCALED
+        return None if self.scaling.fits(given, stepped_on) else RESCALED
 
     def _with_gradients(self) -> list[nn.Parameter]:
         return [each for each in self.parameters if each.grad is not None]
@@ -138,7 +140,3 @@ class PlainLoop:
     def _norms(self, tensors: Sequence[Tensor]) -> Tensor:
         dtype = torch.promote_types(tensors[0].dtype, torch.float32)
         return torch.stack(torch._foreach_norm(list(tensors), 2, dtype)).to(self._zero)
-
-
-def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
-    return [each.grad for each in parameters if each.grad is not None]

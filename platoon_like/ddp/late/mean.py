@@ -31,18 +31,18 @@ class LateMean:
         self._device, self._bits = peers.device, bits
         self._mean = Mean(peers.own_group, peers.machines, peers.device)
         self._flats: list[Tensor] = []
-        self._views: dict[Tensor, Tensor] = {}
+        self._views: dict[int, Tensor] = {}  # by the id of the parameter
         for dtype in dict.fromkeys(each.dtype for each in parameters):
             layout = Layout(alike := [each for each in parameters if each.dtype == dtype])
             self._flats.append(alike[0].new_zeros(layout.size + BLOCK))
-            self._views.update(zip(alike, layout.views(self._flats[-1]), strict=True))
+            self._views.update(zip(map(id, alike), layout.views(self._flats[-1]), strict=True))
         self._flags = self._flats[0][-BLOCK:][: len(Flags._fields)]
         self._arrival: Future[Tensor] | None = None
         self._read: Callable[[], Tensor]
 
     def views(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """Fill them before `start`. They hold the mean after `wait`."""
-        return [self._views[each] for each in parameters]
+        return [self._views[id(each)] for each in parameters]
 
     def clear(self) -> None:
         torch._foreach_zero_(self._flats)

@@ -1,11 +1,11 @@
 """The private weights of a rank whose mean comes late: the center after a provisional step.
 
-With Adam's moments m and v, and the rank's own newest gradient g, scaled as the script last did:
+With Adam's second moment v, and the rank's own newest gradient g, scaled as the script last did:
 
-    x = center − REACH η clamp((β₁ m + (1 − β₁) g) / (√v + ε), −1, 1)
+    u = clamp(β₁² u + (1 − β₁) g / (√v + ε), −1, 1)        x = center − REACH η u
 
-Both moments have Adam's corrections for bias. The step is linear in g, so the ranks' mean of x is
-close to where the late mean will take the center. Nothing of it is kept.
+The direction u is the rank's own, and begins as Adam's. If it were made from the shared momentum
+at each step, a rank's noise would come back in its next gradient, and grow where the loss is steep.
 """
 
 import math
@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
 from platoon_like.ddp.devices import Device
-from platoon_like.ddp.private import PrivateModel, PrivateWeights, pieces_of
+from platoon_like.ddp.private import PrivateModel, PrivateWeights, gradients_of, pieces_of
 from platoon_like.ddp.writes import checksums
 
-REACH = 1.5  # steps. Looking further than one damps oscillations, as Nesterov's momentum does.
+REACH = 1.3  # which, like the square of β₁, was tuned on the small GPT
 
 
 def obstacle(optimizer: Optimizer, parameters: Sequence[Tensor]) -> str | None:
@@ -33,76 +33,82 @@ def obstacle(optimizer: Optimizer, parameters: Sequence[Tensor]) -> str | None:
 
 
 class AdamPiece(PrivateWeights):
-    """Parameters of one of an optimizer's groups, which have all taken `steps` steps."""
+    """Parameters of one of an optimizer's groups, which have all taken `steps` steps.
+
+    `own` holds the direction u from `advance`, and the weights x from `make_weights`.
+    """
 
     def __init__(
         self, parameters: list[nn.Parameter], optimizer: Optimizer, group: int, steps: int
     ) -> None:
         super().__init__(parameters)
-        self._optimizer, self._group, self._steps = optimizer, group, steps
+        self._optimizer, self._group = optimizer, group
+        self._steps = steps  # counted here, since the host would wait for a GPU's own count
+        self._length: float | Tensor = 0.0  # of the provisional step, in units of u
+        self.has_weights = False
+        self._add(self._state("exp_avg"), 1 / (1 - self._betas[0] ** steps))
 
-    def count_step(self) -> None:
-        """A GPU's optimizer has its count on the device, where the host would wait for it."""
-        self._steps += 1
+    def advance(self, gradients: list[Tensor], factor: float) -> None:
+        """Take in the gradients of a step, before the optimizer takes it."""
+        group, (beta1, _) = self._optimizer.param_groups[self._group], self._betas
+        if self.has_weights:
+            torch._foreach_sub_(self.own_views, self.parameters)
+        self.own *= beta1**2 / self._length if self.has_weights else beta1**2
+        self._add(gradients, (1 - beta1) * (-factor if group["maximize"] else factor))
+        self.own.nan_to_num_(0, 0, 0).clamp_(-1, 1)
+        self._steps, self._length, self.has_weights = self._steps + 1, group["lr"] * -REACH, False
 
-    def step(self, factor: Tensor, share: Tensor) -> None:
-        """Turn the gradient in `own` into the weights after that `share` of a step."""
-        group, own, views = self._optimizer.param_groups[self._group], self.own, self.own_views
-        states = [self._optimizer.state.get(each) for each in self.parameters]
-        if not all(states):  # the script has just reset its optimizer
-            torch._foreach_copy_(views, self.parameters)
+    def make_weights(self, is_center_written: Tensor) -> None:
+        """After a write to the center, such as a load, they are the center itself."""
+        if self.has_weights:
+            for own, center in zip(self.own_views, self.parameters, strict=True):
+                torch.where(is_center_written, center, own, out=own)
             return
-        beta1, beta2 = map(float, group["betas"])
-        first_bias, second_bias = 1 - beta1 ** (self._steps + 1), math.sqrt(1 - beta2**self._steps)
-        own *= factor * ((beta1 - 1) if group["maximize"] else (1 - beta1))
-        torch._foreach_add_(views, [state["exp_avg"] for state in states], alpha=beta1)  # type: ignore[index]
-        key = "max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"
-        roots = torch._foreach_sqrt([state[key] for state in states])  # type: ignore[index]
-        torch._foreach_add_(roots, group["eps"] * second_bias)
-        torch._foreach_div_(views, roots)
-        one = first_bias / second_bias
-        own.nan_to_num_(0, 0, 0).clamp_(-one, one).mul_(share * (group["lr"] * -REACH / one))
-        torch._foreach_add_(views, self.parameters)
+        self._length, self.has_weights = is_center_written.logical_not() * self._length, True
+        self.own *= self._length
+        torch._foreach_add_(self.own_views, self.parameters)
+
+    @property
+    def _betas(self) -> list[float]:
+        return list(map(float, self._optimizer.param_groups[self._group]["betas"]))
+
+    def _state(self, key: str) -> list[Tensor]:
+        return [self._optimizer.state[each][key] for each in self.parameters]
+
+    def _add(self, tensors: list[Tensor], factor: float) -> None:
+        """Add them to u, over √v + ε with Adam's correction for bias."""
+        group = self._optimizer.param_groups[self._group]
+        bias = math.sqrt(1 - self._betas[1] ** self._steps)
+        roots = torch._foreach_sqrt(self._state("max_" * group["amsgrad"] + "exp_avg_sq"))
+        torch._foreach_add_(roots, group["eps"] * bias)
+        torch._foreach_addcdiv_(self.own_views, tensors, roots, factor * bias)
 
 
-class ProvisionalWeights(PrivateModel):
-    """Its memory holds the rank's own gradient, until the next forward pass makes weights of it."""
-
-    pieces: list[AdamPiece]  # type: ignore[assignment]
+class ProvisionalWeights(PrivateModel[AdamPiece]):
+    """It also notices what a forward pass writes to them."""
 
     def __init__(
         self, parameters: Sequence[nn.Parameter], optimizers: Sequence[Optimizer], device: Device
     ) -> None:
         """It waits for the device."""
         super().__init__(piece for each in optimizers for piece in _pieces(parameters, each))
-        self.parameters = [each for piece in self.pieces for each in piece.parameters]
-        self.views = [view for piece in self.pieces for view in piece.own_views]
-        self._device, self._has_weights = device, False
-        self._is_written: Tensor | None = None
+        self._device = device
+        self._checksums = self._is_written = torch.zeros((), dtype=torch.bool, device=device.device)
         self._read: Callable[[], Tensor] | None = None
 
-    def keep(self, gradients: list[Tensor]) -> None:
-        """Take the rank's own gradients of a step. The optimizers have yet to take that step."""
-        torch._foreach_copy_(self.views, gradients)
-        self._has_weights, self._is_written, self._read = False, None, None
+    def advance(self, factor: float) -> None:
+        """Take in the rank's own gradients, which the script would multiply by `factor`."""
         for piece in self.pieces:
-            piece.count_step()
+            piece.advance(gradients_of(piece.parameters), factor)
 
     @torch.no_grad()
-    def prepare(self, factor: Tensor, is_center_written: Tensor) -> None:
-        """Call it before each forward pass. After a write such as a load, they are the center."""
-        if self._has_weights:
-            for own, center in zip(self.views, self.parameters, strict=True):
-                torch.where(is_center_written, center, own, out=own)
-        else:
-            for piece in self.pieces:
-                piece.step(factor, is_center_written.logical_not())
-        self._has_weights, self._checksums = True, self._sum_bits()
+    def before_forward(self, is_center_written: Tensor) -> None:
+        for piece in self.pieces:
+            piece.make_weights(is_center_written)
+        self._checksums = self._sum_bits()
 
-    def look_for_writes(self) -> None:
-        """Call it after each forward pass."""
-        is_written = (self._sum_bits() != self._checksums).any()
-        self._is_written = is_written if self._is_written is None else self._is_written | is_written
+    def after_forward(self) -> None:
+        self._is_written = self._is_written | (self._sum_bits() != self._checksums).any()
         self._read = self._device.download(self._is_written)
 
     def copy_if_written(self) -> list[Tensor] | None:

@@ -24,9 +24,9 @@ from platoon_like.ddp.late.choice import TURN_STEPS, TURNS, LateChoice
 from platoon_like.ddp.late.loop import PlainLoop
 from platoon_like.ddp.late.stretch import Stretch
 from platoon_like.ddp.peers import Steps, wait
+from platoon_like.ddp.readiness import WINDOW, Readiness, ReviewNote
 from platoon_like.ddp.rule import Run
 from platoon_like.ddp.timer import Step
-from platoon_like.ddp.warmup import WINDOW, Readiness
 from platoon_like.ddp.wrapped import Wrapped
 from platoon_like.worker.adapters.torch.optimizer import untraced
 
@@ -34,15 +34,6 @@ FIRST_STRETCH = 1000  # steps, before all is measured again; each is twice the l
 SEVERAL_MODULES = "the script trains several DDP modules"
 NO_ROOM = "a GPU has no room for the {:,.0f} MB that lateness takes"
 TURN_IS_OVER = "it is being measured again"
-
-
-class ReviewNote(msgspec.Struct, array_like=True):
-    """What a rank brings to a review."""
-
-    obstacle: str | None
-    agreement: float
-    persistence: float
-    steps: list[Step]
 
 
 class StepsNote(msgspec.Struct, array_like=True):

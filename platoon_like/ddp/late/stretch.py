@@ -1,7 +1,7 @@
 """A stretch of steps in which the mean comes late, from the step that begins it to its end."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from platoon_like.ddp.late.mean import Flags, LateMean
 from platoon_like.ddp.late.provisional import ProvisionalWeights
 from platoon_like.ddp.optimizers import equalize
 from platoon_like.ddp.peers import Peers
+from platoon_like.ddp.private import gradients_of
 from platoon_like.ddp.rule import Scope
 
 DISAGREED = "only some ranks had a plain step, so all took rank 0's weights and optimizer state"
@@ -43,10 +44,10 @@ class Stretch:
         if not (weights and self._is_private):
             yield
             return
-        weights.prepare(loop.factor(), is_written)
+        weights.before_forward(is_written)
         with weights.in_use():
             yield
-        weights.look_for_writes()
+        weights.after_forward()
 
     def backward(self) -> Scope:
         """What lasts for the backward pass of such a forward pass."""
@@ -68,7 +69,7 @@ class Stretch:
         if not self.why_ending:
             loop = self._loop
             self._weights = ProvisionalWeights(loop.trained, loop.optimizers, self._peers.device)
-            self._weights.keep(_gradients(self._weights.parameters))
+            self._weights.advance(loop.scaling.factor)
         self._average_now()
         return False
 
@@ -79,15 +80,17 @@ class Stretch:
             self._take_arrival()
 
     def _swap(self, weights: ProvisionalWeights) -> None:
-        gradients, means = _gradients(weights.parameters), self._mean.views(weights.parameters)
-        weights.keep(gradients)
-        torch._foreach_copy_(gradients, means)
-        torch._foreach_copy_(means, weights.views)
+        weights.advance(self._loop.scaling.factor)
+        for piece in weights.pieces:
+            gradients, means = gradients_of(piece.parameters), self._mean.views(piece.parameters)
+            arrived = torch._foreach_mul(means, 1)
+            torch._foreach_copy_(means, gradients)
+            torch._foreach_copy_(gradients, arrived)
         self._mean.start(Flags(late=True, on_time=False, written=bool(self._written)))
 
     def _average_now(self) -> None:
         parameters = [each for each in self._loop.parameters if each.grad is not None]
-        gradients, means = _gradients(parameters), self._mean.views(parameters)
+        gradients, means = gradients_of(parameters), self._mean.views(parameters)
         self._mean.clear()
         if parameters:
             torch._foreach_copy_(means, gradients)
@@ -126,7 +129,3 @@ class Stretch:
                 piece.own.zero_()
             self._peers.sum(piece.own)
             torch._foreach_copy_([each.data for each in piece.parameters], piece.own_views)
-
-
-def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
-    return [each.grad for each in parameters if each.grad is not None]
