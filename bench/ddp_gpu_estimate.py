@@ -1,4 +1,4 @@
-"""What each way of sending should take on eight GPUs: python bench/eight_gpus.py
+"""What each way of sending should take on eight GPUs: python bench/ddp_gpu_estimate.py
 
 Nothing is timed. The real code runs for one of eight ranks, on tensors that have no memory, and the
 bytes that its operations read, write and send are counted. Bandwidths turn those into times.
