@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,20 +20,31 @@ class Places:
     def __init__(self, layout: Layout) -> None:
         sizes = [math.prod(tensor.shape) * tensor.trained for tensor in layout.tensors]
         spacing, first = max(sum(sizes) // RUNS, RUN_LENGTH), 0
-        self._runs: list[tuple[int, str, int, int]] = []  # the row, dtype, offset and length
-        for row, size in enumerate(sizes):
+        # For each dtype: each run's row of the layout, and its offset and size in bytes.
+        self._runs: dict[str, list[tuple[int, int, int]]] = {}
+        for row, (tensor, size) in enumerate(zip(layout.tensors, sizes, strict=True)):
+            item = ITEM_BYTES[tensor.dtype]
             for offset in range(-first % spacing, size, spacing):
-                length = min(RUN_LENGTH, size - offset)
-                self._runs.append((row, layout.tensors[row].dtype, offset, length))
+                run = row, offset * item, min(RUN_LENGTH, size - offset) * item
+                self._runs.setdefault(tensor.dtype, []).append(run)
             first += size
 
     def read(self, addresses: Sequence[int], copy: Callable[[int, int, int], None]) -> Sample:
         """Read the tensors at `addresses`, with zeros for any whose address is 0."""
         parts = [np.zeros(0)]
-        for row, dtype, offset, length in self._runs:
-            part = np.zeros(length, "uint16" if dtype == "bfloat16" else dtype)
-            if addresses[row]:
-                copy(part.ctypes.data, addresses[row] + offset * ITEM_BYTES[dtype], part.nbytes)
-            parts.append((part.astype("uint32") << 16).view("f4") if dtype == "bfloat16" else part)
+        for dtype, runs in self._runs.items():
+            data = np.zeros(sum(size for *_, size in runs), np.uint8)
+            destination = data.ctypes.data
+            for row, offset, size in runs:
+                if addresses[row]:
+                    copy(destination, addresses[row] + offset, size)
+                destination += size
+            parts.append(_floats(data, dtype))
         with np.errstate(invalid="ignore"):  # a gradient may have overflowed
             return np.concatenate(parts)
+
+
+def _floats(data: NDArray[np.uint8], dtype: str) -> NDArray[Any]:
+    if dtype == "bfloat16":  # the upper half of a float32
+        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return data.view(dtype)
