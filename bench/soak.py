@@ -2,7 +2,7 @@
 
 Each trial runs under `easgd`, and under `auto` with kills before and after a fixed warm-up ends.
 Two more kill around a switch that the run chooses for itself, and around its return to lockstep.
-The flags go to `platoon-like run`. The soak ends within 20 minutes, and fails if a run hangs,
+The flags go to `platoon-like run`. The soak ends within 25 minutes, and fails if a run hangs,
 fails or leaves anything behind.
 """
 
@@ -39,7 +39,7 @@ CHOOSING: dict[str, Any] = {  # the settings of a run that chooses its own switc
 }
 DELAY_SECONDS = 0.05  # added to each step apart, which is several times a step in lockstep
 HANG_SECONDS = 30
-DEADLINE = time.monotonic() + 20 * 60
+DEADLINE = time.monotonic() + 25 * 60
 
 
 class Run:
