@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from platoon_like.errors import Error
-from platoon_like.worker.adapters.torch import moments, scaling
+from platoon_like.worker.adapters.torch import moments, nesterov, scaling
 from platoon_like.worker.adapters.torch.library import checksum, is_dense, without_gradients
 
 untraced: Callable[..., Any] = torch.compiler.disable  # a script may compile its optimizer's step
@@ -22,7 +22,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class HookedOptimizer:
-    """One optimizer, with the hooks that scale its rate and average its gradients."""
+    """One optimizer, with the hooks that adjust its steps and average its gradients."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -39,6 +39,7 @@ class HookedOptimizer:
         self._rate_factor: Callable[[float], float] | None = None
         self._average: Callable[[bool], bool] | None = None
         self._undo = contextlib.ExitStack()  # undoes the changes for the step under way
+        self._with_nesterov: list[Group] = []  # the groups that have it in the step under way
         self._hooked = self._called = False
         self._at_start: list[int] | None = None
 
@@ -61,6 +62,7 @@ class HookedOptimizer:
         self._hook()
 
     def set_rate_factor(self, rate_factor: Callable[[float], float] | None) -> None:
+        """Adjust the steps for training apart or, with None, stop doing so."""
         self._rate_factor = rate_factor
         if rate_factor:
             self._hook()
@@ -103,7 +105,7 @@ class HookedOptimizer:
         if not self._hooked:
             self._hooked = True
             self.user_optimizer.register_step_pre_hook(untraced(self._before))
-            self.user_optimizer.register_step_post_hook(untraced(self._restore))
+            self.user_optimizer.register_step_post_hook(untraced(self._after))
 
     def _before(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         self._restore()  # the step before may have raised
@@ -117,6 +119,11 @@ class HookedOptimizer:
             return None
         own = self._evaluated(closure) if self._average else self._deferred(closure)
         return args[:1], kwargs | {"closure": untraced(own)}
+
+    def _after(self, *_: Any) -> None:
+        self._restore()
+        for group in self._with_nesterov:
+            nesterov.correct_momentum(self.user_optimizer, group)
 
     def _evaluated(self, closure: Closure) -> Closure:
         """Run the closure now, so that its gradients are averaged before the optimizer uses them.
@@ -138,13 +145,14 @@ class HookedOptimizer:
         return evaluated
 
     def _deferred(self, closure: Closure) -> Closure:
-        """Wrap the closure so that it sees the script's own rates, and not the scaled ones."""
+        """Wrap the closure so that it sees the script's own settings, and not the step's."""
         self._prepare()
 
         def deferred() -> Any:
             self._restore()
             loss = closure()
             self._scale_rates()
+            self._use_nesterov()
             return loss
 
         return deferred
@@ -161,6 +169,7 @@ class HookedOptimizer:
         if self._rate_factor:
             self._count_own_step()
         self._scale_rates()
+        self._use_nesterov()
 
     def _scale_rates(self) -> None:
         for group in self.user_optimizer.param_groups:
@@ -173,6 +182,13 @@ class HookedOptimizer:
                 self._lengthen_step(group, rate_factor)
             if rate_factor != 1 and self._decays_apart(group):  # the decay must stay as it was
                 self._replace(group, "weight_decay", group["weight_decay"] / rate_factor)
+
+    def _use_nesterov(self) -> None:
+        """Give Adam Nesterov's momentum for as long as it has a rate factor."""
+        groups = self.user_optimizer.param_groups if self._rate_factor else []
+        self._with_nesterov = [g for g in groups if nesterov.applies(self.user_optimizer, g)]
+        for group in self._with_nesterov:
+            self._replace(group, "betas", nesterov.betas(group))
 
     def _lengthen_step(self, group: Group, rate_factor: float) -> None:
         """Stretch the coming step by the rate factor, for an optimizer that caps its rate.
@@ -216,7 +232,7 @@ class HookedOptimizer:
         self._undo.callback(group.__setitem__, key, group[key])
         group[key] = value
 
-    def _restore(self, *_: Any) -> None:
+    def _restore(self) -> None:
         self._undo.close()
 
 
