@@ -32,6 +32,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     switched_at: int | msgspec.UnsetType | None = msgspec.UNSET  # the step that ended lockstep
     returned_at: int | None = None  # the step at which the run went back to lockstep, if it has
     bits: int | None = None  # that a DDP script's gradients are sent in, if fewer than DDP's
+    late: bool = False  # a DDP script's mean comes one step late
 
     @property
     def rate(self) -> float | None:
@@ -51,6 +52,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             return f"back in lockstep since step {self.returned_at:,}{why}"
         if self.warming_up:
             return f"warming up by allreduce{why}, then {text}"
+        if self.late:
+            return "with the mean one step late" + f", in {self.bits} bits" * bool(self.bits)
         if self.bits or self.staying:
             return f"with gradients in {self.bits} bits{why}" if self.bits else f"with DDP{why}"
         return f"{text}; left lockstep at step {self.switched_at:,}" if self.switched_at else text

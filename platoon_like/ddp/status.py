@@ -39,7 +39,7 @@ class Status:
         self.step_seconds: tuple[float, float] | None = None  # as DDP's, and in the chosen bits
 
         # Under `equal`, about the mean that comes one step late:
-        self.late_steps = 0
+        self.is_late, self.late_steps = False, 0
         self.late_speed_up: str | None = None
         self.why_on_time: str | None = None
 
@@ -82,6 +82,7 @@ class Status:
             switched_at=self.switched_at,
             staying=(self.why_equal or self._why_ddp) if is_equal else None,
             bits=self._bits if is_equal and self._bits != AS_DDP else None,
+            late=self.is_late,
         )
 
     def verdict(self) -> list[str]:

@@ -61,7 +61,6 @@ class Late(Equal):
         self._stretch: Stretch | None = None
         self._freeing: weakref.finalize[..., Any] | None = None
         self._fault: str | None = None  # the first
-        self._is_late = False
         # Of the step under way:
         self._averaged: set[Wrapped] = set()
         self._has_forwarded = self._is_in_backward = False
@@ -113,7 +112,7 @@ class Late(Equal):
             self._status.late_steps += stretch.hand_over(self._fault)
             if stretch.is_over:
                 self._fault = None if stretch.why_ending == TURN_IS_OVER else stretch.why_ending
-                self._stretch, self._is_late = None, False
+                self._stretch, self._status.is_late = None, False
         loop.begin_step()
 
     def end_step(self) -> "Late":
@@ -123,6 +122,7 @@ class Late(Equal):
 
     def stop(self) -> None:
         super().stop()
+        self._status.is_late = False
         if stretch := self._stretch:
             stretch.stop()
         self._stop_watching()
@@ -173,11 +173,11 @@ class Late(Equal):
         status, began, self._has_had_room = self._status, self._status.steps, True
         status.announce("the mean may come one step late from here; the ranks stay equal")
         why = (yield from self._try()) if self._worth else None
-        if why and self._is_late:  # so the trial has been finished, and was lost
+        if why and self._status.is_late:  # so the trial has been finished, and was lost
             self._pause = max(self._pause, REST_AFTER_A_TRIAL // 2)
         if not why and (yield from self._send(late=True, steps=self._stretch_steps)):
             self._stretch_steps = min(2 * self._stretch_steps, LONGEST_REST)
-        why = why or (None if self._is_late else self._fault)
+        why = why or (None if self._status.is_late else self._fault)
         yield from self._send(late=False, steps=0)
         is_soon = status.steps - began < REST_AFTER_A_TRIAL
         self._pause = min(max(2 * self._pause, WINDOW), LONGEST_REST) if is_soon else 0
@@ -194,7 +194,7 @@ class Late(Equal):
             yield from wait(LAG)
             own = StepsNote(run.timer.latest(len(TURNS) * TURN_STEPS))
             notes = yield from run.peers.compare(own)
-            if not self._is_late:
+            if not self._status.is_late:
                 return self._fault
             trial = late_choice.take([note.steps for note in notes])
         why = late_choice.why_on_time(trial)
@@ -207,19 +207,19 @@ class Late(Equal):
     def _send(self, late: bool, steps: int) -> Steps[bool]:
         """It comes to whether so many steps have gone that way, or else lateness has ended."""
         end = self._status.steps + steps
-        if late and not self._is_late:
+        if late and not self._status.is_late:
             self._begin_stretch()
         elif self._stretch and not late:
             self._stretch.why_ending = self._stretch.why_ending or TURN_IS_OVER
-        while self._status.steps < end or self._is_late != late:
+        while self._status.steps < end or self._status.is_late != late:
             yield
-            if late and not self._is_late:
+            if late and not self._status.is_late:
                 return False
         return True
 
     def _begin_stretch(self) -> None:
         peers = self._run.peers
-        self._is_late, _ = True, peers.own_group  # which all ranks must make together
+        self._status.is_late, _ = True, peers.own_group  # which all ranks must make together
         if loop := self._loop:
             self._stretch = Stretch(loop, peers, self._bits)
 
