@@ -1,4 +1,14 @@
-"""The run's phase: asynchronous, in rounds or in lockstep. worker/phases has the other half."""
+"""The run's phase: asynchronous, in rounds or in lockstep. worker/phases has the other half.
+
+- Asynchronous workers never wait.
+- Rounds are opened by the controller, which knows who is alive. Workers sum into a spare center,
+  and one word commits that.
+- Lockstep averages gradients by two passes. Each worker leaves a note in shared memory, and all
+  read all the notes, and so decide alike. Anything else happens in a round. After a death, the
+  frozen count of passes tells whether the others have that worker's gradients.
+- To return to lockstep, workers exchange once more and wait. On several machines, a whole join then
+  makes the centers equal.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
