@@ -80,6 +80,7 @@ all_late = SimpleNamespace(tolist=lambda: [True, False, False, False], item=lamb
 device: Any = SimpleNamespace(
     device=META,
     mark=lambda: None,
+    share_with_jobs=lambda _: None,
     upload=lambda values: values.to(META),
     download=lambda _: lambda: all_late,
     start=lambda job: SimpleNamespace(done=job(), wait=lambda: None),

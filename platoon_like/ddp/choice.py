@@ -34,6 +34,18 @@ class Trial(NamedTuple):
         return 1 - self.seconds / self.ddp_seconds
 
 
+class Waits(NamedTuple):
+    """For which shares of a step the ranks wait: for the link, and for each other."""
+
+    transfer: float = 0.0
+    uneven: float = 0.0
+
+    @classmethod
+    def of(cls, timings: Sequence[Timing]) -> "Waits":
+        whole, _, transfer, wait = map(sum, zip(*timings, strict=True))
+        return cls(transfer / whole, (wait - transfer) / whole)
+
+
 class Choice:
     """Send the steps of `plan` in its bits, and give their timings to `take`. Then, unless another
     round of a trial follows, send `rest` steps in `bits`.
@@ -43,14 +55,9 @@ class Choice:
         """With a `worth` of 0, the fewest bits are taken, and time plays no part."""
         self._worth, self._last_rest = worth, 0
         self._rounds: list[tuple[int, Timing]] | None = None  # of the trial under way
-        self._transfer = self._uneven = 0.0  # shares of a step, under the chosen way
+        self.waits = Waits()  # under the chosen way
         self.bits, self.plan, self.rest = AS_DDP, [AS_DDP] * WATCHED_STEPS, 0
         self.trial: Trial | None = None  # the latest
-
-    @property
-    def wait(self) -> float:
-        """The share of a step for which a rank waits, under the chosen way."""
-        return self._transfer + self._uneven
 
     def take(self, timings: Sequence[Timing], ways: Sequence[int]) -> None:
         """`ways` are the fewer bits that the ranks may use."""
@@ -60,10 +67,10 @@ class Choice:
             self._rounds += (step for at, step in steps if at % BLOCK_STEPS >= WARMING_STEPS)
             self._judge(self._rounds)
             return
-        self.note_waits(timings)
+        self.waits = Waits.of(timings)
         if ways and not self._worth:
             self.bits, self.plan = min(ways), [min(ways)] * WATCHED_STEPS
-        elif ways and self._transfer * (1 - min(ways) / AS_DDP) > self._worth:
+        elif ways and self.waits.transfer * (1 - min(ways) / AS_DDP) > self._worth:
             turns = [AS_DDP, *ways]  # there and back, which cancels a steady drift
             self.plan = [bits for bits in turns + turns[::-1] for _ in range(BLOCK_STEPS)]
             self._rounds = []
@@ -75,7 +82,7 @@ class Choice:
         if self.bits != AS_DDP:
             return None
         if not (trial := self.trial):
-            return f"DDP's all-reduce costs {self._transfer:.0%} of a step here"
+            return f"DDP's all-reduce costs {self.waits.transfer:.0%} of a step here"
         if trial.saving > self._worth:
             return f"in a trial, the times of {trial.bits} bits and of DDP varied too much to tell"
         return f"in a trial, {trial.bits} bits saved {max(trial.saving, 0):.0%} of a step"
@@ -90,18 +97,19 @@ class Choice:
             f"from {trial.steps} steps of each"
         )
 
-    def advice(self, rule: str) -> str | None:
-        """What would help, if the ranks wait much."""
-        if self._transfer > max(MUCH, self._uneven) and rule == "allreduce":
+    def advice(self, rule: str, waits: Waits | None = None) -> str | None:
+        """What would help, if the ranks wait much. `waits` replaces those that it has measured."""
+        transfer, uneven = waits or self.waits
+        if transfer > max(MUCH, uneven) and rule == "allreduce":
             return "the default rule, equal, would try sending a quarter of these bytes"
-        if self._transfer > max(MUCH, self._uneven) and self.bits != AS_DDP and rule == "equal":
+        if transfer > max(MUCH, uneven) and self.bits != AS_DDP and rule == "equal":
             return (
-                f"ranks still wait for {self.wait:.0%} of a step; --rule auto "
+                f"ranks still wait for {transfer + uneven:.0%} of a step; --rule auto "
                 "sends a sixth of the bytes of 8 bits, but trains a little differently"
             )
-        if self._uneven > MUCH:
+        if uneven > MUCH:
             return (
-                f"ranks wait for the slowest one for {self._uneven:.0%} of a step; "
+                f"ranks wait for the slowest one for {uneven:.0%} of a step; "
                 "batches of like length and quicker loading would help"
             )
         return None
@@ -116,16 +124,12 @@ class Choice:
             trial,
             trial.bits if trial.saving > max(self._worth, doubt) else AS_DDP,
         )
-        self.note_waits([timing for bits, timing in rounds if bits == self.bits])
+        self.waits = Waits.of([timing for bits, timing in rounds if bits == self.bits])
         self._rest_for(REST_AFTER_A_TRIAL)
         if self.bits == AS_DDP:
             self._rounds, self.plan = None, [AS_DDP] * WATCHED_STEPS
         else:
             self._rounds = []
-
-    def note_waits(self, timings: Sequence[Timing]) -> None:
-        whole, _, transfer, wait = map(sum, zip(*timings, strict=True))
-        self._transfer, self._uneven = transfer / whole, (wait - transfer) / whole
 
     def _rest_for(self, least: int) -> None:
         self.rest = self._last_rest = min(max(2 * self._last_rest, least), LONGEST_REST)

@@ -36,6 +36,9 @@ class Device(Protocol):
     def start(self, job: Job) -> Future[Tensor]:
         """Run `job` in the background, after the work queued so far and after earlier jobs."""
 
+    def share_with_jobs(self, values: Tensor) -> None:
+        """Keep its memory from other uses until the jobs are over, even if it is freed before."""
+
     def upload(self, values: Tensor) -> Tensor:
         """Copy a tensor from host memory to the device."""
 
@@ -79,6 +82,9 @@ class Cpu:
             self._thread.start()
         self._jobs.put((job, outcome := Future[Any]()))
         return outcome.then(Future.wait)  # only so does an exception reach DDP's C++ as one
+
+    def share_with_jobs(self, values: Tensor) -> None:
+        pass
 
     def upload(self, values: Tensor) -> Tensor:
         return values
@@ -137,6 +143,9 @@ class Gpu:
         with self._following(self._jobs), torch.no_grad():
             outcome.set_result(job())  # whoever awaits it then waits for this stream
         return outcome
+
+    def share_with_jobs(self, values: Tensor) -> None:
+        values.record_stream(self._jobs)
 
     def upload(self, values: Tensor) -> Tensor:
         return values.pin_memory().to(self.device, non_blocking=True)

@@ -42,6 +42,7 @@ def install(at_exit: contextlib.ExitStack, config: str, directory: str) -> None:
     _wrap(DDP, "forward", _forward)
     _wrap(DDP, "register_comm_hook", _register_comm_hook)
     _wrap(Join, "__enter__", _join)
+    _wrap(torch.cuda.CUDAGraph, "capture_begin", _capture_begin)
     if hasattr(torch.autograd, internals.ENGINE):
         _wrap(torch.autograd, internals.ENGINE, _backward)
     if resolve.load(config).sync.kind.elastic and hasattr(Optimizer, "profile_hook_step"):
@@ -133,6 +134,11 @@ def _join(enter: Function, join: Join) -> Any:
     if internals.is_enabled(join):
         _ranks[-1].leave_to_ddp("the script uses Join, for uneven inputs")
     return enter(join)
+
+
+def _capture_begin(begin: Function, /, *args: Any, **kwargs: Any) -> Any:
+    _ranks[-1].status.has_cuda_graphs = True
+    return begin(*args, **kwargs)
 
 
 def _scale(scale: Function, scaler: torch.GradScaler, /, *args: Any, **kwargs: Any) -> Any:

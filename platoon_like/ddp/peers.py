@@ -36,8 +36,9 @@ def introduce(number: int, config: Config) -> None:
     It goes through the store, since a rank without platoon-like would answer no collective.
     """
     machine = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"
-    own = Introduction(machine, resolve.dump(config))
-    internals.store().set(_key(number, dist.get_rank()), msgspec.json.encode(own).decode())
+    key, own = _key(number, dist.get_rank()), Introduction(machine, resolve.dump(config))
+    internals.store().set(key, msgspec.json.encode(own).decode())
+    internals.store().get(key)  # `set` does not wait for the store to have it
 
 
 def meet(number: int) -> list[str]:

@@ -13,6 +13,7 @@ from platoon_like.ddp import signals
 from platoon_like.ddp.codes import blocks_of
 
 PIECE_ELEMENTS = 2**23  # that are worked on at once, unless one tensor has more
+CUDA_GRAPHS = "the script has CUDA graphs, whose replays would not use private weights"
 
 
 class Layout:

@@ -190,7 +190,8 @@ class Rank:
 
     def _start_rule(self) -> Rule:
         new, self._new, self.status.why_equal = self._new, [], None
-        self.status.why_on_time, self.status.is_late = None, False
+        self.status.why_on_time = self.status.late_speed_up = None
+        self.status.is_late = False
         self._device.synchronize()  # after which all ranks are known to have introduced themselves
         try:
             machines = peers.meet(self._made)

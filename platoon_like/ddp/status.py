@@ -26,6 +26,7 @@ class Status:
         self.examples = self.all_examples = 0  # this rank's, and all ranks' at the latest review
         self.wait_seconds = 0.0
         self.scales_loss = False  # the script has used a GradScaler
+        self.has_cuda_graphs = False
         self.incidents: list[Incident] = []
         self.changes = deque[dict[str, Any]]()  # from `set`, that the ranks have yet to adopt
         self.is_save_due = False
@@ -35,7 +36,7 @@ class Status:
         self._why_ddp: str | None = "DDP has averaged no gradients"
         self._bits = AS_DDP
         self._speed_up: str | None = None
-        self._advice: str | None = None
+        self.advice: str | None = None
         self.step_seconds: tuple[float, float] | None = None  # as DDP's, and in the chosen bits
 
         # Under `equal`, about the mean that comes one step late:
@@ -59,7 +60,7 @@ class Status:
         advice: str | None = None,
     ) -> None:
         """Record that gradients are averaged in `bits`, or else `why` they go as under DDP."""
-        self._why_ddp, self._bits, self._speed_up, self._advice = why, bits, speed_up, advice
+        self._why_ddp, self._bits, self._speed_up, self.advice = why, bits, speed_up, advice
         self.step_seconds = self.switched_at = None
 
     def announce(self, text: str, kind: IncidentKind = "note") -> None:
@@ -98,7 +99,7 @@ class Status:
             unmeasured = f"gradients went in {self._bits} bits, which was not timed against DDP"
             sent = self._speed_up or unmeasured
         equal = self.why_equal and f"the ranks averaged their gradients, because {self.why_equal}"
-        return list(filter(None, [equal, sent, self._advice, *self._lateness()]))
+        return list(filter(None, [equal, sent, self.advice, *self._lateness()]))
 
     def _lateness(self) -> Iterator[str]:
         if self.why_on_time:

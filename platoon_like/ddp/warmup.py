@@ -18,6 +18,7 @@ from platoon_like.ddp.elastic import Elastic
 from platoon_like.ddp.equal import NCCL_BYTES, TOO_SOON, Equal
 from platoon_like.ddp.optimizers import Optimizers
 from platoon_like.ddp.peers import Steps, wait
+from platoon_like.ddp.private import CUDA_GRAPHS
 from platoon_like.ddp.readiness import WINDOW, Readiness, ReviewNote
 from platoon_like.ddp.rule import Rule, Run, Scope
 from platoon_like.ddp.wrapped import Wrapped
@@ -130,6 +131,8 @@ class Warmup(Equal):
         return (yield from run.peers.compare(note))
 
     def _obstacle(self) -> str | None:
+        if self._status.has_cuda_graphs:
+            return CUDA_GRAPHS
         if obstacle := self._optimizers.obstacle():
             return obstacle
         if self._run.config.sync.rho is not None and not self._optimizers.rate:

@@ -55,6 +55,17 @@ class Wrapped:
         found = {} if self.ddp is None else {id(each): each for each in self.ddp.parameters()}
         return [found[key] for key in self._averaged if key in found]
 
+    def frozen_parameters(self) -> list[nn.Parameter]:
+        """Those of plain floats on its device that have no gradients."""
+        return [
+            each
+            for each in (() if self.ddp is None else self.ddp.parameters())
+            if not each.requires_grad
+            and type(each) is nn.Parameter
+            and each.dtype in CODED_DTYPES
+            and each.device == self.device
+        ]
+
     def is_in_backward(self) -> bool:
         """Whether the backward pass under way is known to reach any of its parameters."""
         parameters = () if self.ddp is None else self.ddp.parameters()

@@ -160,6 +160,9 @@ class FakeGpu:
         result = job()
         return SimpleNamespace(wait=lambda: result)
 
+    def share_with_jobs(self, values):
+        assert values.device == CUDA
+
     def download(self, values):
         assert values.device == CUDA
         return lambda: SimpleNamespace(tolist=lambda: [0, True, False])

@@ -199,7 +199,8 @@ def test_a_trial_counts_the_examples_that_lateness_costs():
 def test_an_evaluation_during_a_trial_favours_neither_way(at):
     for late in (0.09, 0.04):
         outcome, _ = trial(0.09, late, pause=lambda step: 30 * (step == at))
-        assert outcome[:2] == pytest.approx((0.1, late + 0.01)) and outcome.steps == 12
+        assert outcome.on_time_seconds - outcome.late_seconds == pytest.approx(0.09 - late)
+        assert outcome.steps == 12
 
 
 def test_uneven_steps_are_timed_for_longer():

@@ -57,7 +57,7 @@ def test_a_late_mean_is_right_or_on_time(request, way):
     run = commands.ours("late.py", *LOOPS, flags=["--set=sync.bits=32", "--set=sync.late=true"])
     assert passed(run) == LOOPS
     *_, why, cost = commands.lab.summary["verdict"]
-    assert "because the optimizer is SGD" in why and last_line(run) == cost
+    assert "because the script has CUDA graphs" in why and last_line(run) == cost
     assert re.fullmatch(r"the mean came one step late in .* costs about 0.\d% more examples", cost)
 
 

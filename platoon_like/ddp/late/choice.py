@@ -1,8 +1,9 @@
 """Whether lateness pays. That follows from measured times alone, alike in all ranks.
 
-Late and punctual steps take turns. Lateness moves a wait from one step and rank to another, so
-whole steps are compared. An evaluation or a stall of the loader must favour neither way. So the
-passes are timed in the rank that spent least on them, and the rest of a step counts by its median.
+Late and punctual steps take turns. Lateness moves a wait from one rank to another, so the passes
+are compared, from the first forward pass to the end of the step. They are timed in the rank that
+spent least on them, and the rest of a step counts alike for both ways. An evaluation or a cold
+cache then favours neither.
 """
 
 import math
@@ -10,9 +11,8 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from platoon_like.ddp import timer
 from platoon_like.ddp.choice import SURE, milliseconds
-from platoon_like.ddp.timer import Step, Timing
+from platoon_like.ddp.timer import Step
 
 TURNS = (True, False, False, True)  # whether each is late; there and back, which cancels a drift
 TURN_STEPS, UNTIMED_STEPS = 8, 2  # the first steps of a turn begin or end the lateness
@@ -54,19 +54,13 @@ class LateChoice:
     def __init__(self, worth: float) -> None:
         self._worth = worth
         self._timed: dict[bool, list[Step]] = {False: [], True: []}
-        self.late_timings: list[Timing] = []
 
     def take(self, each_rank: Sequence[Sequence[Step]]) -> LateTrial | None:
         steps = min(each_rank, key=lambda own: sum(step.passes for step in own))
-        for at, (step, timing) in enumerate(zip(steps, timer.pooled(each_rank), strict=True)):
+        for at, step in enumerate(steps):
             if at % TURN_STEPS >= UNTIMED_STEPS:
-                self._timed[is_late := TURNS[at // TURN_STEPS]].append(step)
-                self.late_timings += [timing] * is_late
-        on_time, late = self._timed.values()
-        variance = sum(statistics.variance(s.passes for s in way) for way in (on_time, late))
-        trial = LateTrial(
-            _seconds(on_time), _seconds(late), math.sqrt(variance / len(late)), len(late)
-        )
+                self._timed[TURNS[at // TURN_STEPS]].append(step)
+        trial = _compare(self._timed[False], self._timed[True])
         is_clear = abs(trial.saving - self._worth) >= trial.doubt
         return trial if is_clear or trial.steps >= MOST_STEPS else None
 
@@ -79,6 +73,11 @@ class LateChoice:
         return None
 
 
-def _seconds(steps: Sequence[Step]) -> float:
-    passes = statistics.fmean(step.passes for step in steps)
-    return passes + statistics.median(step.whole - step.passes for step in steps)
+def _compare(on_time: list[Step], late: list[Step]) -> LateTrial:
+    """What lateness adds outside the passes, as by its checks, shows in the shortest rest."""
+    passes = [[step.passes for step in way] for way in (on_time, late)]
+    rests = [[step.whole - step.passes for step in way] for way in (on_time, late)]
+    rest, added = statistics.fmean(rests[0] + rests[1]), max(min(rests[1]) - min(rests[0]), 0)
+    error = math.sqrt(sum(map(statistics.variance, passes)) / len(late))
+    before, after = (rest + statistics.fmean(way) for way in passes)
+    return LateTrial(before, after + added, error, len(late))

@@ -8,9 +8,10 @@ Writes are told by values, which are equal in all ranks, and not by what a rank 
 rank may well evaluate other weights, and put the center back.
 """
 
+import contextlib
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +20,9 @@ from torch.optim import Optimizer
 from platoon_like.ddp.devices import Device
 from platoon_like.ddp.late import provisional
 from platoon_like.ddp.private import gradients_of
+from platoon_like.ddp.writes import checksums
 
-NO_STEP = "a backward pass was not followed by one step of the usual optimizers"
+NO_STEP = "a backward pass was not followed by the usual step, once for each weight"
 NO_TRAINING = "a backward pass did not follow a forward pass in training mode"
 OTHER_WEIGHTS = "the weights that have gradients changed from one step to the next"
 NOT_ZEROED = "the script kept its gradients from one step to the next"
@@ -61,8 +63,10 @@ class PlainLoop:
     that whole pass in its queue meanwhile.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], device: Device) -> None:
-        self.parameters, self._device = parameters, device
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], device: Device, frozen: Sequence[Tensor] = ()
+    ) -> None:
+        self.parameters, self._device, self._frozen = parameters, device, frozen
         self.trained = self._with_gradients()
         self.optimizers: list[Optimizer] = []  # the usual ones, in the order of their steps
         self._shares: dict[Optimizer, list[nn.Parameter]] = {}  # of the trained weights
@@ -73,6 +77,10 @@ class PlainLoop:
     @property
     def has_stepped(self) -> bool:
         return bool(self._stepped) and self._stepped == self.optimizers
+
+    def all_optimizers(self) -> list[Optimizer]:
+        """Those that have stepped any of the trained weights."""
+        return list(self._shares)
 
     def begin_step(self) -> None:
         """Call it once the script's gradients are in place."""
@@ -86,8 +94,8 @@ class PlainLoop:
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self._shares:
-            own = {id(each) for group in optimizer.param_groups for each in group["params"]}
-            if not (share := [each for each in self.trained if id(each) in own]):
+            trained = set(map(id, self.trained))
+            if not (share := [each for each in _listed_in(optimizer) if id(each) in trained]):
                 return
             self._shares[optimizer] = share
         if self._stepped.count(optimizer) < 2:  # the script may have gone on without DDP
@@ -100,6 +108,15 @@ class PlainLoop:
         if self._sizes is not None:
             self._is_written = self._is_written | (self._norms(self.trained) != self._sizes).any()
         return self._is_written
+
+    @contextlib.contextmanager
+    def forward_at_the_center(self) -> Iterator[None]:
+        """A frozen teacher that the pass updates would follow each rank's private weights."""
+        before = checksums(self._frozen, self._device.device) if self._frozen else None
+        yield
+        self.look_for_writes()
+        if before is not None:
+            self._is_written |= (checksums(self._frozen, self._device.device) != before).any()
 
     def before_backward(self) -> None:
         """Call it for each backward pass that follows a forward pass in training mode."""
@@ -114,8 +131,8 @@ class PlainLoop:
         for optimizer in self._stepped:
             if obstacle := provisional.obstacle(optimizer, self._shares[optimizer]):
                 return obstacle
-        stepped = sum(len(self._shares[optimizer]) for optimizer in self._stepped)
-        if not self.has_stepped or stepped != len(self.trained):
+        stepped = (each for optimizer in self._stepped for each in self._shares[optimizer])
+        if not self.has_stepped or sorted(map(id, stepped)) != sorted(map(id, self.trained)):
             return NO_STEP
         if list(map(id, self._with_gradients())) != list(map(id, self.trained)):
             return OTHER_WEIGHTS
@@ -140,3 +157,8 @@ class PlainLoop:
     def _norms(self, tensors: Sequence[Tensor]) -> Tensor:
         dtype = torch.promote_types(tensors[0].dtype, torch.float32)
         return torch.stack(torch._foreach_norm(list(tensors), 2, dtype)).to(self._zero)
+
+
+def _listed_in(optimizer: Optimizer) -> list[nn.Parameter]:
+    """A tied weight may be listed twice."""
+    return [each for group in optimizer.param_groups for each in group["params"]]

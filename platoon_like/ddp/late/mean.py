@@ -35,6 +35,7 @@ class LateMean:
         for dtype in dict.fromkeys(each.dtype for each in parameters):
             layout = Layout(alike := [each for each in parameters if each.dtype == dtype])
             self._flats.append(alike[0].new_zeros(layout.size + BLOCK))
+            self._device.share_with_jobs(self._flats[-1])
             self._views.update(zip(map(id, alike), layout.views(self._flats[-1]), strict=True))
         self._flags = self._flats[0][-BLOCK:][: len(Flags._fields)]
         self._arrival: Future[Tensor] | None = None

@@ -27,8 +27,10 @@ def obstacle(optimizer: Optimizer, parameters: Sequence[Tensor]) -> str | None:
     name = type(optimizer).__name__
     if type(optimizer) not in (Adam, AdamW):
         return f"the optimizer is {name}, and only PyTorch's Adam and AdamW may be late"
-    if not all(map(optimizer.state.get, parameters)):
-        return f"{name} has no state for some of its weights"
+    for parameter in parameters:
+        moment = optimizer.state.get(parameter, {}).get("exp_avg_sq")
+        if moment is None or moment.device != parameter.device:
+            return f"{name} has no state beside some of its weights"
     return None
 
 

@@ -109,7 +109,7 @@ class Stretch:
             self.why_ending = DISAGREED
             for parameter in self._loop.trained:
                 self._peers.take_rank_0s(parameter)
-            equalize(self._loop.optimizers, self._peers)
+            equalize(self._loop.all_optimizers(), self._peers)
         if flags.written:
             self.why_ending = WRITTEN_IN_FORWARD
             self._keep_write()
@@ -119,8 +119,9 @@ class Stretch:
     def _keep_write(self) -> None:
         """The private weights of the first rank that has written to them become the center."""
         written, self._written = self._written, None
-        writers = self._peers.compare_now(bool(written))
-        if not (self._weights and any(writers)):
+        notes = self._peers.compare_now([bool(written), bool(self._weights)])
+        writers, have_weights = zip(*notes, strict=True)
+        if not (self._weights and any(writers) and all(have_weights)):
             return
         for at, piece in enumerate(self._weights.pieces):
             if written and self._peers.group.rank() == writers.index(True):

@@ -4,6 +4,7 @@ Each pass gives every weight the same gradient, which is a small part for all ra
 cancels among them. That part names the pass. So a case knows whose mean it has been given.
 """
 
+import contextlib
 import copy
 import gc
 import math
@@ -320,8 +321,69 @@ def a_real_network_with_buffers_and_two_groups():
     assert alike(model.parameters()) and not alike(seen[-1:]) and loss_of(model) < 5
 
 
+def a_weight_that_is_listed_twice():
+    loop = Loop(lambda weights, rate: torch.optim.AdamW(2 * list(weights), rate))
+    assert not any(loop.step() for _ in range(BY))
+
+
+def a_whole_step_inside_the_forward_pass():
+    """As under Lightning's manual optimization."""
+    loop, forward = Loop(), Heads.forward
+
+    def whole_step(*inputs):
+        loss = forward(loop.net, *inputs)
+        loop.optimizer.zero_grad()
+        loop.model.reducer.prepare_for_backward([loss])
+        loss.backward()
+        assert loop.given() == loop.number
+        loop.optimizer.step()
+        assert alike(loop.net.parameters())
+        loop.model.require_backward_grad_sync = False
+
+    loop.net.forward = whole_step
+    for _ in range(BY):
+        loop.model.require_backward_grad_sync = True
+        loop.loss()
+
+
+def a_teacher_that_the_forward_pass_updates():
+    loop = Loop()
+    loop.net.teacher = teacher = nn.Parameter(torch.zeros(SIZE), requires_grad=False)
+    loop.net.in_forward = lambda: teacher.data.lerp_(loop.net.heads[0].data, 0.01)
+    assert not any(loop.step() for _ in range(BY)) and alike([teacher])
+
+
+def a_second_module_that_trains_after_the_first():
+    first, second = Loop(), Loop()
+    first.until_late()
+    second.until_late()
+    assert first.step() == 0
+    first.is_equal()
+
+
+def ranks_that_disagree_as_lateness_begins_and_then_write():
+    loop = Loop()
+    first = next(step for step in range(2 * BY) if loop.step())
+    loop = Loop()
+    for step in range(first + 4):
+        loop.backward()
+        if (step, RANK) != (first - 2, 1):
+            loop.optimizer.step()
+        if step == first - 1:
+            loop.net.in_forward = lambda: loop.net.heads[0].data[:3].fill_(7)
+    loop.is_equal()
+
+
 def another_optimizer():
     loop = Loop(torch.optim.SGD)
+    assert not any(loop.step() for _ in range(BY))
+
+
+def cuda_graphs_rule_lateness_out():
+    """It comes last, since that holds for the whole process."""
+    with contextlib.suppress(Exception):
+        torch.cuda.CUDAGraph.capture_begin(None)
+    loop = Loop()
     assert not any(loop.step() for _ in range(BY))
 
 
