@@ -3,7 +3,8 @@
 python bench/pretrained.py
 
 Two CPU ranks teach MiniLM which package of Python's standard library a line of code is from. The
-rate is DDP's best on a seed of its own. Only the scores are compared, and not the times.
+rate is the best for their whole batch, on a seed of its own.
+Only the scores are compared, and not the times.
 """
 
 import json
@@ -17,7 +18,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-MODEL, STEPS, BATCH, TOKENS, HELD_OUT = "sentence-transformers/all-MiniLM-L6-v2", 400, 8, 16, 1000
+MODEL, STEPS, BATCH, TOKENS, HELD_OUT = "sentence-transformers/all-MiniLM-L6-v2", 250, 8, 16, 1000
 PACKAGES = "asyncio", "email", "http", "logging", "multiprocessing", "tkinter", "xml", "importlib"
 RATES, TUNING_SEED, SEEDS = (7e-5, 1.4e-4, 2.8e-4), 0, (4, 5, 6)
 DDP, LATE = "-m torch.distributed.run", "-m platoon_like torchrun --set sync.worth=0"
@@ -47,7 +48,8 @@ def fine_tune(rate: float, seed: int) -> dict[str, float]:
         for line, label in read_lines()[: HELD_OUT + 2 * STEPS * BATCH]
     ]
     settings: dict[str, Any] = {"max_steps": STEPS, "learning_rate": rate, "warmup_steps": 0.1}
-    settings |= {"per_device_train_batch_size": BATCH, "per_device_eval_batch_size": 100}
+    batch = BATCH * 2 // int(os.environ["WORLD_SIZE"])
+    settings |= {"per_device_train_batch_size": batch, "per_device_eval_batch_size": 100}
     trainer = transformers.Trainer(
         transformers.AutoModelForSequenceClassification.from_pretrained(
             MODEL, num_labels=len(PACKAGES)
@@ -63,8 +65,15 @@ def fine_tune(rate: float, seed: int) -> dict[str, float]:
     return scores
 
 
-def launch(launcher: str, trials: list[tuple[float, int]]) -> list[dict[str, float]]:
-    flags = [*launcher.split(), "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+def launch(
+    launcher: str, trials: list[tuple[float, int]], ranks: int = 2
+) -> list[dict[str, float]]:
+    flags = [
+        *launcher.split(),
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, *flags, str(Path(__file__).resolve()), json.dumps(trials)]
         subprocess.run(command, cwd=folder, stdout=sys.stderr, check=True)
@@ -72,7 +81,7 @@ def launch(launcher: str, trials: list[tuple[float, int]]) -> list[dict[str, flo
 
 
 def main() -> None:
-    tuning = launch(DDP, [(rate, TUNING_SEED) for rate in RATES])
+    tuning = launch(DDP, [(rate, TUNING_SEED) for rate in RATES], ranks=1)
     _, rate = min(zip((each["eval_loss"] for each in tuning), RATES, strict=True))
     print(f"At a rate of {rate}\n\n| | Held-out loss | Accuracy |\n|---|--:|--:|", flush=True)
     for name, launcher in {"DDP": DDP, "late, in 8 bits": LATE}.items():
