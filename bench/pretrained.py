@@ -20,7 +20,7 @@ from typing import Any
 
 MODEL, STEPS, BATCH, TOKENS, HELD_OUT = "sentence-transformers/all-MiniLM-L6-v2", 250, 8, 16, 1000
 PACKAGES = "asyncio", "email", "http", "logging", "multiprocessing", "tkinter", "xml", "importlib"
-RATES, TUNING_SEED, SEEDS = (7e-5, 1.4e-4, 2.8e-4), 0, (4, 5, 6)
+RATES, TUNING_SEED, SEEDS = (2.8e-4, 5.6e-4, 1.1e-3), 0, (4, 5, 6)
 DDP, LATE = "-m torch.distributed.run", "-m platoon_like torchrun --set sync.worth=0"
 
 

@@ -15,7 +15,7 @@ def of_workers(workers: int) -> float:
 
     Beyond eight workers, each doubling is taken to add as much as the last measured one.
     """
-    measured = 1.0, 1.01, 1.06, 1.15  # with 1, 2, 4 and 8 workers
+    measured = 1.0, 1.01, 1.01, 1.06  # with 1, 2, 4 and 8 workers
     doublings = math.log2(workers)
     below = min(int(doublings), len(measured) - 2)
     return measured[below] + (doublings - below) * (measured[below + 1] - measured[below])
