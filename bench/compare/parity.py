@@ -33,7 +33,7 @@ def row(crews: Crews, case: Case) -> list[str]:
     baseline = tuned_ddp(crews, case.task, case.workers)
     ddp = [replace(baseline.trial, seed=seed) for seed in SEEDS]
     theirs = mean_loss(map(crews.run, ddp))
-    ours = [crews.run(replace(trial, method="auto", settings=BY_NOISE)) for trial in ddp]
+    ours = [crews.run(replace(trial, method="auto", settings=BY_NOISE, tau=1)) for trial in ddp]
     return [
         *(case.name, f"{case.workers}", f"{baseline.trial.eta:g}"),
         *(f"{theirs:.3f}", f"{mean_loss(ours):.3f}"),

@@ -21,6 +21,14 @@ def of_workers(workers: int) -> float:
     return measured[below] + (doublings - below) * (measured[below + 1] - measured[below])
 
 
+def extra_of_ranks(ranks: int) -> float:
+    """The examples that a DDP script's `auto` needs, over those of as many workers.
+
+    Its ranks have no Nesterov momentum. Eight need 1.11 of DDP's examples on a long run.
+    """
+    return float((1.11 / of_workers(8)) ** (math.log2(ranks) / 3))
+
+
 def examples(workers: int, tau: int) -> float:
     """The examples that `auto` needs with these workers and this period, over DDP's."""
     return of_workers(workers) * (1 + _of_a_longer_period(workers) * (tau - 1))

@@ -83,8 +83,11 @@ def pooled(each: Sequence[Evidence]) -> Evidence:
     )
 
 
-def decide(evidence: Evidence, worth: float) -> tuple[bool, str]:
-    """Whether to leave lockstep, and why or why not. With a `worth` of 0, time plays no part."""
+def decide(evidence: Evidence, worth: float, extra: float = 1.0) -> tuple[bool, str]:
+    """Whether to leave lockstep, and why or why not. With a `worth` of 0, time plays no part.
+
+    The price in examples is `extra` times that of workers.
+    """
     if evidence.workers == 1:
         return False, "one worker has nobody to wait for"
     if reason := evidence.obstacle or unlike_data(evidence.persistence, evidence.was_unlike):
@@ -97,11 +100,11 @@ def decide(evidence: Evidence, worth: float) -> tuple[bool, str]:
     noise = f"noise dominates the gradients (they agree by {agreement:.2f})"
     if not worth:
         return True, noise
-    pays, why = _pays(evidence, cost, worth)
+    pays, why = _pays(evidence, cost, worth, extra)
     return pays, f"{noise}, and {why}" if pays else why
 
 
-def _pays(evidence: Evidence, cost: float, worth: float) -> tuple[bool, str]:
+def _pays(evidence: Evidence, cost: float, worth: float, extra: float) -> tuple[bool, str]:
     """Whether leaving lockstep saves more time than it costs in examples, and why or why not."""
     lost = f"averaging and waiting take {cost:.0%} of a step"
     if evidence.apart_seconds * MARGIN > evidence.step_seconds:
@@ -111,10 +114,10 @@ def _pays(evidence: Evidence, cost: float, worth: float) -> tuple[bool, str]:
     computing = max(1 - cost, 1e-6)
     exchange, workers = evidence.exchange / computing, evidence.workers
     tau = evidence.tau or price.best_period(exchange, workers)
-    time = computing * price.time_to_a_loss(exchange, workers, tau)
+    time = computing * extra * price.time_to_a_loss(exchange, workers, tau)
     return time < 1, (
-        f"{lost}; training apart should need {price.examples(workers, tau):.2f} times the "
-        f"examples, and {time:.2f} times the time"
+        f"{lost}; training apart should need {extra * price.examples(workers, tau):.2f} times "
+        f"the examples, and {time:.2f} times the time"
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from platoon_like.config import warmup
+from platoon_like.config import price, warmup
 from platoon_like.config.warmup import AGREEMENT_STEPS, Evidence
 from platoon_like.ddp.equal import TOO_SOON
 from platoon_like.ddp.timer import Step, least_wait
@@ -43,4 +43,4 @@ class Readiness:
         agreement, persistence, cost = map(statistics.fmean, zip(*self._windows, strict=True))
         self._is_unlike = bool(warmup.unlike_data(persistence, self._is_unlike))
         evidence = Evidence(self._ranks, 0, agreement, cost, None, persistence, self._is_unlike)
-        return warmup.decide(evidence, self._worth)
+        return warmup.decide(evidence, self._worth, price.extra_of_ranks(self._ranks))

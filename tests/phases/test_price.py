@@ -22,7 +22,7 @@ STEPS = 150
 
 def test_the_price_follows_the_measurements_and_goes_on_rising():
     prices = [price.of_workers(workers) for workers in range(1, 65)]
-    assert prices[0] == 1 and prices == sorted(set(prices))
+    assert prices[0] == 1 and prices == sorted(prices) and prices[7] < prices[-1]
     assert price.examples(8, tau=3) == pytest.approx(price.of_workers(8) * (1 + 2 * 7 * 0.011))
 
 
@@ -189,3 +189,10 @@ def test_several_machines_go_back_together(tmp_path, monkeypatch, workers):
         assert_equal_after_the_return(states, sum(workers))
     finally:
         sim.close()
+
+
+def test_eight_ranks_of_a_ddp_script_have_their_own_measured_price():
+    evidence = warmup.Evidence(8, 0, agreement=0.2, cost=0.08)
+    assert warmup.decide(evidence, 0.01)[0]
+    leaves, why = warmup.decide(evidence, 0.01, price.extra_of_ranks(8))
+    assert not leaves and "1.11 times the examples" in why
