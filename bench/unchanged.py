@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 SOURCE = (Path(__file__).parent.parent / "workers/gpt_ddp.py").read_text()
-BLOCK, TURNS, UNTIMED_TURNS, STARTS = 10, 90, 15, 3
+BLOCK, TURNS, UNTIMED_TURNS, STARTS = 10, 45, 15, 3
 LAST_LINE = "    scheduler.step()\n"
 TAKING_TURNS = f"""{LAST_LINE}
     if _ % {BLOCK} == {BLOCK - 1}:
@@ -33,7 +33,6 @@ WAYS = {
     "torchrun": TORCHRUN,
     ALONE: TORCHRUN,
     "staying with DDP": f"{OURS} --set sync.worth=1",
-    "as DDP, through our hook": f"{OURS} --set sync.bits=32 --set sync.warmup=1e15",
     "8 bits": f"{OURS} --set sync.bits=8 --set sync.late=false",
     "8 bits, late": f"{OURS} --set sync.bits=8 --set sync.late=true",
     "auto, after the switch": f"{OURS} --set sync.warmup=1 --tau 1 --set cluster.bits=8",

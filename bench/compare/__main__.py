@@ -81,8 +81,7 @@ def across_a_slow_link(arguments: argparse.Namespace) -> None:
 
 def an_unchanged_script_across_a_slow_link(arguments: argparse.Namespace) -> None:
     with ClusterCrews(arguments.folder, ["cpu"] * 2, None) as crews:
-        for report in cluster.race_of_an_unchanged_script(crews, arguments.against):
-            print(report, flush=True)
+        print(cluster.race_of_an_unchanged_script(crews, arguments.against))
 
 
 def an_unchanged_script_with_uneven_steps(arguments: argparse.Namespace) -> None:

@@ -44,24 +44,22 @@ def race_of_workers(crews: Crews) -> Iterator[str]:
         yield f"{link}\n\n{_table(crews, baseline, trials)}"
 
 
-def race_of_an_unchanged_script(crews: Crews, other_python: str | None) -> Iterator[str]:
+def race_of_an_unchanged_script(crews: Crews, other_python: str | None) -> str:
     """The link is sized from DDP's own pace on this host."""
     baseline = ddp_at(crews, TWO_RANKS)
     unlimited = crews.run(ddp := replace(TWO_RANKS, method=DDP, machines=2, stretch=2 * SHORT))
     mbit = round(_bytes_a_step(unlimited) / 2 * 8e-6 * _pace(unlimited) / LINK_STEPS, -1)
-    for link in (Link(mbit), Link(mbit, DELAY_MS)):
-        trials = [ddp := replace(ddp, stretch=1.0, link=link)]
-        post_local = tuning.post_local(crews, baseline, ddp, SETTLED, tau=32)
-        trials += [tuning.fitted(crews, baseline, post_local)]
-        if not link.delay_ms:  # fewer bytes do not shorten a delay
-            power_sgd = tuning.power_sgd(crews, baseline, ddp, SETTLED)
-            trials += [replace(ddp, method=BF16_DDP), tuning.fitted(crews, baseline, power_sgd)]
-            trials += [replace(ddp, method=EQUAL, settings=(("sync.late", "false"),))]
-        trials += [replace(ddp, method=way) for way in UNCHANGED]
-        trials += [replace(ddp, method=ELASTIC, python=other_python)] * bool(other_python)
-        rows = _table(crews, baseline, trials)
-        pace = _pace(crews.run(replace(ddp, seed=SEEDS[0]))) / _pace(unlimited)
-        yield f"{link}, which leaves DDP {pace:.2f} of its pace\n\n{rows}"
+    ddp = replace(ddp, stretch=1.0, link=Link(mbit))
+    post_local = tuning.post_local(crews, baseline, ddp, SETTLED, tau=32)
+    power_sgd = tuning.power_sgd(crews, baseline, ddp, SETTLED)
+    trials = [ddp, tuning.fitted(crews, baseline, post_local), replace(ddp, method=BF16_DDP)]
+    trials += [tuning.fitted(crews, baseline, power_sgd)]
+    trials += [replace(ddp, method=EQUAL, settings=(("sync.late", "false"),))]
+    trials += [replace(ddp, method=way) for way in UNCHANGED]
+    trials += [replace(ddp, method=ELASTIC, python=other_python)] * bool(other_python)
+    rows = _table(crews, baseline, trials)
+    pace = _pace(crews.run(replace(ddp, seed=SEEDS[0]))) / _pace(unlimited)
+    return f"{ddp.link}, which leaves DDP {pace:.2f} of its pace\n\n{rows}"
 
 
 def shapes(crews: Crews) -> str:
@@ -87,12 +85,11 @@ def _table(crews: Crews, baseline: Baseline, trials: list[Trial]) -> str:
 
 
 def _in_turns(crews: Crews, trials: list[Trial]) -> dict[Trial, list[Outcome]]:
-    """Where the link sets the time and the arithmetic is known, one seed is enough."""
+    """The link sets DDP's time, and its arithmetic is known, so one seed of it is enough."""
     outcomes: dict[Trial, list[Outcome]] = {trial: [] for trial in trials}
     for seed in SEEDS:
         for trial, own in outcomes.items():
-            is_known = trial.method == DDP or (trial.link.delay_ms and trial.method == EQUAL)
-            if not (own and is_known):
+            if not (own and trial.method == DDP):
                 own.append(crews.run(replace(trial, seed=seed)))
     return outcomes
 

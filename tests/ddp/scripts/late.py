@@ -321,6 +321,21 @@ def a_real_network_with_buffers_and_two_groups():
     assert alike(model.parameters()) and not alike(seen[-1:]) and loss_of(model) < 5
 
 
+def a_compiled_model_and_optimizer():
+    graphs = []
+    model, optimizer = wrapped()
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    step, late = torch.compile(lambda: optimizer.step(), backend="eager"), False
+    for _ in range(2 * BY):
+        optimizer.zero_grad()
+        x = torch.randn(8, 4)
+        (y := compiled(x)).sub(torch.randn(8, 1)).square().mean().backward()
+        with torch.no_grad():
+            late = not torch.equal(y, model.module(x))
+        step()
+    assert late and len(graphs) <= 1 and alike(model.parameters())
+
+
 def a_weight_that_is_listed_twice():
     loop = Loop(lambda weights, rate: torch.optim.AdamW(2 * list(weights), rate))
     assert not any(loop.step() for _ in range(BY))
