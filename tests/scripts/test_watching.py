@@ -73,6 +73,7 @@ def cuda(monkeypatch):
 
     for kind in (Stream, CUDAGraph):
         monkeypatch.setattr(streams, kind.__name__, kind)
+    monkeypatch.setattr(streams, "GRAPHS", (CUDAGraph,))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: Stream(stream_id=0))
     streams.watch.cache_clear()
     yield streams
