@@ -168,6 +168,7 @@ def _controller(run: RunDir, trial: Trial, devices: list[str]) -> Iterator[None]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as controller:
         try:
             yield
+            controller.wait(PATIENCE_SECONDS)  # it waits for ever for workers that never came
         except BaseException:
             controller.terminate()
             raise
