@@ -15,19 +15,24 @@ Sample = NDArray[np.float64]
 
 
 class Places:
-    """Runs of elements that are evenly spaced over a layout's trained tensors."""
+    """Runs of elements, of which each of a layout's trained tensors has an equal share.
+
+    Shares by size would all fall in a large embedding, where few rows have a gradient.
+    """
 
     def __init__(self, layout: Layout) -> None:
         sizes = [math.prod(tensor.shape) * tensor.trained for tensor in layout.tensors]
-        spacing, first = max(sum(sizes) // RUNS, RUN_LENGTH), 0
+        rows, starts = [row for row, size in enumerate(sizes) if size], set()
+        for run in range(RUNS if rows else 0):  # from the end, so that the model's head has one
+            index, share = divmod(run * len(rows), RUNS)
+            row = rows[-1 - index]
+            starts.add((row, sizes[row] * share // RUNS // RUN_LENGTH * RUN_LENGTH))
         # For each dtype: each run's row of the layout, and its offset and size in bytes.
         self._runs: dict[str, list[tuple[int, int, int]]] = {}
-        for row, (tensor, size) in enumerate(zip(layout.tensors, sizes, strict=True)):
-            item = ITEM_BYTES[tensor.dtype]
-            for offset in range(-first % spacing, size, spacing):
-                run = row, offset * item, min(RUN_LENGTH, size - offset) * item
-                self._runs.setdefault(tensor.dtype, []).append(run)
-            first += size
+        for row, start in sorted(starts):
+            item = ITEM_BYTES[dtype := layout.tensors[row].dtype]
+            place = row, start * item, min(RUN_LENGTH, sizes[row] - start) * item
+            self._runs.setdefault(dtype, []).append(place)
 
     def read(self, addresses: Sequence[int], copy: Callable[[int, int, int], None]) -> Sample:
         """Read the tensors at `addresses`, with zeros for any whose address is 0."""
