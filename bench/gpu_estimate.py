@@ -61,7 +61,7 @@ def apart(place: Place, may_overlap: bool, machines: int = 1) -> tuple[float, Co
         each = lost_seconds(place, tau, overlap)
         overlap |= may_overlap and overlap_pays(each, each + tau * STEP, TENSORS)
         periods[tau] += EXCHANGES * tau
-        learned += EXCHANGES * tau / price.examples(workers, tau)
+        learned += EXCHANGES * tau / price.examples(price.Method.NESTEROV, workers, tau)
         syncs, lost, steps = syncs + EXCHANGES, lost + EXCHANGES * each, periods.total()
         worker = WorkerSummary(0, 0, "", steps, syncs, 0, steps * STEP, lost, 0, 0, None, 0, {})
         tau = auto_tau.update([worker], elsewhere=workers - 1) or tau

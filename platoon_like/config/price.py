@@ -3,6 +3,7 @@
 docs/comparison.md has the measurements.
 """
 
+import enum
 import math
 
 # Each step added to τ raises the examples that a run needs by this share, for each other worker.
@@ -10,33 +11,29 @@ EXAMPLES_COST = 0.011
 LONGEST = 1000  # of periods
 
 
-def of_workers(workers: int) -> float:
-    """The examples that `auto` needs on a long run at τ = 1, over DDP's.
+class Method(enum.Enum):
+    """A way in which `auto` trains apart."""
 
-    Beyond eight workers, each doubling is taken to add as much as the last measured one.
-    """
-    measured = 1.0, 1.01, 1.01, 1.06  # with 1, 2, 4 and 8 workers
-    doublings = math.log2(workers)
-    below = min(int(doublings), len(measured) - 2)
-    return measured[below] + (doublings - below) * (measured[below + 1] - measured[below])
+    NESTEROV = "nesterov"  # `Worker`s whose optimizers all get Nesterov's momentum
+    PLAIN = "plain"  # any other `Worker`s
+    RANKS = "ranks"  # a DDP script
 
 
-def extra_of_ranks(ranks: int) -> float:
-    """The examples that a DDP script's `auto` needs, over those of as many workers.
+# The examples on a long run at τ = 1, with 1, 2, 4 and 8 workers. A gain is not counted on.
+MEASURED = {
+    Method.NESTEROV: (1.0, 1.0, 1.0, 1.02),
+    Method.PLAIN: (1.0, 1.01, 1.06, 1.15),
+    Method.RANKS: (1.0, 1.04, 1.07, 1.11),  # the two in the middle are interpolated
+}
+FURTHER_DOUBLING = 0.09  # what each one beyond eight is taken to add: the most that any has added
 
-    Its ranks have no Nesterov momentum. Eight need 1.11 of DDP's examples on a long run.
-    """
-    return float((1.11 / of_workers(8)) ** (math.log2(ranks) / 3))
 
-
-def examples(workers: int, tau: int) -> float:
+def examples(method: Method, workers: int, tau: int = 1) -> float:
     """The examples that `auto` needs with these workers and this period, over DDP's."""
-    return of_workers(workers) * (1 + _of_a_longer_period(workers) * (tau - 1))
-
-
-def time_to_a_loss(cost: float, workers: int, tau: int) -> float:
-    """The time to DDP's loss over DDP's computing, if an exchange takes as long as `cost` steps."""
-    return (1 + cost / tau) * examples(workers, tau)
+    measured, doublings = MEASURED[method], math.log2(workers)
+    below = min(int(doublings), len(measured) - 1)
+    rise = measured[below + 1] - measured[below] if below + 1 < len(measured) else FURTHER_DOUBLING
+    return (measured[below] + (doublings - below) * rise) * _of_the_period(workers, tau)
 
 
 def best_period(cost: float, workers: int) -> int:
@@ -46,7 +43,13 @@ def best_period(cost: float, workers: int) -> int:
     """
     k = _of_a_longer_period(workers)
     near = min(int(math.sqrt(cost * max(1 - k, 0) / k)), LONGEST - 1)
-    return min(max(near, 1), near + 1, key=lambda tau: time_to_a_loss(cost, workers, tau))
+    return min(
+        max(near, 1), near + 1, key=lambda tau: (1 + cost / tau) * _of_the_period(workers, tau)
+    )
+
+
+def _of_the_period(workers: int, tau: int) -> float:
+    return 1 + _of_a_longer_period(workers) * (tau - 1)
 
 
 def _of_a_longer_period(workers: int) -> float:

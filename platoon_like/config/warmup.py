@@ -34,6 +34,7 @@ class Evidence(msgspec.Struct, frozen=True, array_like=True):
     tau: int | None = None  # the period after the switch, unless the run will choose it
     step_seconds: float = 0.0
     apart_seconds: float = 0.0  # `Timings.apart_seconds`, if the run has been back in lockstep
+    method: price.Method | None = None  # None under a rule whose price in examples is not known
 
 
 class Timings(msgspec.Struct, frozen=True):
@@ -43,6 +44,7 @@ class Timings(msgspec.Struct, frozen=True):
     lockstep_seconds: float
     apart_seconds: float = 0.0  # multiplied by the price in examples; 0 until the first return
     returns: int = 0  # how often the run has gone back to lockstep
+    method: price.Method = price.Method.PLAIN
 
 
 def rarity(step: int) -> int:
@@ -80,14 +82,12 @@ def pooled(each: Sequence[Evidence]) -> Evidence:
         tau=max(e.tau or 0 for e in each) or None,
         step_seconds=max(e.step_seconds for e in each),
         apart_seconds=max(e.apart_seconds for e in each),
+        method=each[0].method,
     )
 
 
-def decide(evidence: Evidence, worth: float, extra: float = 1.0) -> tuple[bool, str]:
-    """Whether to leave lockstep, and why or why not. With a `worth` of 0, time plays no part.
-
-    The price in examples is `extra` times that of workers.
-    """
+def decide(evidence: Evidence, worth: float) -> tuple[bool, str]:
+    """Whether to leave lockstep, and why or why not. With a `worth` of 0, time plays no part."""
     if evidence.workers == 1:
         return False, "one worker has nobody to wait for"
     if reason := evidence.obstacle or unlike_data(evidence.persistence, evidence.was_unlike):
@@ -100,24 +100,27 @@ def decide(evidence: Evidence, worth: float, extra: float = 1.0) -> tuple[bool, 
     noise = f"noise dominates the gradients (they agree by {agreement:.2f})"
     if not worth:
         return True, noise
-    pays, why = _pays(evidence, cost, worth, extra)
+    pays, why = _pays(evidence, cost, worth)
     return pays, f"{noise}, and {why}" if pays else why
 
 
-def _pays(evidence: Evidence, cost: float, worth: float, extra: float) -> tuple[bool, str]:
+def _pays(evidence: Evidence, cost: float, worth: float) -> tuple[bool, str]:
     """Whether leaving lockstep saves more time than it costs in examples, and why or why not."""
     lost = f"averaging and waiting take {cost:.0%} of a step"
     if evidence.apart_seconds * MARGIN > evidence.step_seconds:
         return False, timed(evidence.step_seconds, evidence.apart_seconds)
     if cost <= worth:
         return False, f"{lost}, and sync.worth is {worth:g}"
+    if not evidence.method:
+        return True, lost
     computing = max(1 - cost, 1e-6)
     exchange, workers = evidence.exchange / computing, evidence.workers
     tau = evidence.tau or price.best_period(exchange, workers)
-    time = computing * extra * price.time_to_a_loss(exchange, workers, tau)
+    examples = price.examples(evidence.method, workers, tau)
+    time = computing * (1 + exchange / tau) * examples
     return time < 1, (
-        f"{lost}; training apart should need {extra * price.examples(workers, tau):.2f} times "
-        f"the examples, and {time:.2f} times the time"
+        f"{lost}; training apart should need {examples:.2f} times the examples, and {time:.2f} "
+        "times the time"
     )
 
 

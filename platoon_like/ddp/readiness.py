@@ -42,5 +42,6 @@ class Readiness:
             return False, TOO_SOON
         agreement, persistence, cost = map(statistics.fmean, zip(*self._windows, strict=True))
         self._is_unlike = bool(warmup.unlike_data(persistence, self._is_unlike))
-        evidence = Evidence(self._ranks, 0, agreement, cost, None, persistence, self._is_unlike)
-        return warmup.decide(evidence, self._worth, price.extra_of_ranks(self._ranks))
+        measured = agreement, cost, None, persistence, self._is_unlike
+        evidence = Evidence(self._ranks, 0, *measured, method=price.Method.RANKS)
+        return warmup.decide(evidence, self._worth)

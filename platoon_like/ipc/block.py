@@ -62,7 +62,8 @@ class Slot(ctypes.Structure):
         ("commits_at", c_int64),  # once this many passes are over, the others have its gradients
         ("saving", c_int64),  # whether it is writing its state
         ("results_seen", c_int64),  # how many results of validations the script has been given
-        ("_padding", c_char * 32),
+        ("steps_irregularly", c_int64),  # as in `WorkerSummary`
+        ("_padding", c_char * 24),
         ("_spans", c_int64 * 2 * MAX_UNTRAINED),  # a ring of the batches that it has taken
         ("note", SharedNote),  # what it tells the others in lockstep with its latest gradients
     )

@@ -12,6 +12,7 @@ from platoon_like.center.integrity import Finding
 from platoon_like.center.layout import Layout
 from platoon_like.center.passes import Turn
 from platoon_like.center.store import Handle
+from platoon_like.config.price import Method
 from platoon_like.config.settings import Settings
 from platoon_like.config.warmup import Evidence
 from platoon_like.errors import Error, UsageError
@@ -123,6 +124,7 @@ AT_THE_START = WorkerState(0, 0, 0, 0, 0, 0)
 class OptimizerKind(msgspec.Struct, frozen=True):
     name: str
     normalised: bool  # its steps do not grow with the gradients, as Adam's do not
+    method: Method  # how it would train apart under `auto`
 
 
 class Written(msgspec.Struct, frozen=True):

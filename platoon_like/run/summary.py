@@ -31,6 +31,7 @@ class WorkerSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     metrics: Metrics
     absent: Absence | None = None  # why no process is at work in this rank
     persistence: float | None = None  # of its own moves when apart: 0 for noise, and at most 1
+    steps_irregularly: bool = False  # its optimizers sit out steps, or have gained groups
 
     @property
     def dead(self) -> bool:

@@ -114,7 +114,10 @@ class Checkpointer:
         if not Path(path).exists():
             warnings.warn("this worker goes on with an optimizer state of its own", stacklevel=1)
             return
-        theirs = serialize.unpack(files.read(Path(path)), self._connection.device)
+        blobs = files.read(Path(path))
+        for name in self._state_dicts(self._shared()):  # or a GPU would hold two states at once
+            frameworks.drop_state(self._things[name])
+        theirs = serialize.unpack(blobs, self._connection.device)
         saved, shared = theirs["things"], theirs.get("shared", self._shared())
         things = {
             name: thing

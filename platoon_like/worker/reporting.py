@@ -25,6 +25,7 @@ class Reporter:
         self._connection, self._epochs = connection, epochs
         self._settings, self._replica = settings, replica
         self._reported, self._has_stepped = -math.inf, False
+        self._first_step = connection.slot.steps
         self.metrics: Mapping[str, Any] = {}  # from the latest step; perhaps still on a device
 
     def note_step(self, examples: int) -> bool:
@@ -58,6 +59,9 @@ class Reporter:
     def report(self) -> None:
         self._reported = time.monotonic()
         self._replica.measure()
+        if optimizers := self._replica.model.optimizers:
+            slot = self._connection.slot
+            slot.steps_irregularly = not optimizers.are_regular(slot.steps - self._first_step)
         metrics = {}
         for name, value in self.metrics.items():
             try:

@@ -8,7 +8,7 @@ from platoon_like.worker.adapters.torch.optimizer import HookedOptimizer
 
 RATE, BETAS = 0.1, (0.6, 0.8)
 GRADIENTS = torch.randn(50, 5, generator=torch.Generator().manual_seed(0))
-WARMUP = 40  # steps, after which Adam no longer corrects its momentum for bias
+WARMUP = 2  # steps, which are so few that the corrections for bias still matter
 
 
 def new(kind, **settings):
@@ -44,7 +44,7 @@ def nesterov_steps():
     for step, gradient in enumerate(GRADIENTS, 1):
         momentum = first * momentum + (1 - first) * gradient
         square = second * square + (1 - second) * gradient**2
-        ahead = first * momentum + (1 - first) * gradient
+        ahead = (first * momentum + (1 - first) * gradient) / (1 - first ** (step + 1))
         yield -RATE * ahead / (square / (1 - second**step)).sqrt()
 
 
@@ -68,6 +68,27 @@ def test_steps_are_adams_again_after_a_return_to_lockstep():
     train(ours, GRADIENTS[:5]), train(plain, GRADIENTS[:5])
     hooked.set_rate_factor(None)
     torch.testing.assert_close(train(ours, GRADIENTS[5:]), train(plain, GRADIENTS[5:]))
+
+
+def test_the_scripts_own_hook_finds_the_step_over():
+    def hook(optimizer, *_):
+        assert optimizer.param_groups[0]["betas"] == BETAS
+        optimizer.zero_grad(set_to_none=False)
+
+    ours, plain = new(optim.AdamW), new(optim.AdamW)
+    ours.register_step_post_hook(hook)
+    switched(ours)
+    train(ours, GRADIENTS), train(plain, GRADIENTS)
+    torch.testing.assert_close(ours.state_dict()["state"], plain.state_dict()["state"])
+
+
+def test_a_save_after_a_step_that_raised_has_the_scripts_settings():
+    settings = (optimizer := new(optim.AdamW, weight_decay=0.1)).state_dict()["param_groups"]
+    HookedOptimizer(optimizer).set_rate_factor(lambda _: 2.0)
+    weight_of(optimizer).grad = GRADIENTS[0].to_sparse()
+    with pytest.raises(RuntimeError, match="sparse"):
+        optimizer.step()
+    assert optimizer.state_dict()["param_groups"] == settings
 
 
 class Derived(optim.Adam):

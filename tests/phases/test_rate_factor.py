@@ -49,6 +49,8 @@ def test_adams_rate_follows_its_second_moment_across_a_resume(sim, kind):
     sim.start(4, sync__tau=1).end()
     shares = [(1 - 0.8**k) / (1 - 0.8 ** (k + 4)) for k in range(1, 7)]
     factors = [1] * 4 + [5 / 4 * math.sqrt(1 + 3 * share) for share in shares]
+    if kind is torch.optim.AdamW:  # Nesterov's momentum has another correction for bias
+        factors[4:] = [f * (1 - 0.81**t) / (1 - 0.9 * 0.9**t) for t, f in enumerate(factors[4:], 5)]
     decays = [0.5 / factor if kind is torch.optim.AdamW else 0.5 for factor in factors]
     np.testing.assert_allclose(seen, np.transpose([0.1 * np.array(factors), decays]))
     assert f"{kind.__name__}'s learning rate raised by up to 2.50 times" in sim.log

@@ -100,13 +100,31 @@ def test_status_and_the_report_tell_of_unlike_data_in_workers_apart(
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-def test_a_sample_is_spread_over_the_trained_tensors(dtype):
-    sizes = {"first": 30_000, "buffer": 50_000, "missing": 10_000, "last": 40_000}
+def test_a_sample_is_shared_evenly_among_the_trained_tensors(dtype):
+    sizes = {"embedding": 900_000, "buffer": 50_000, "missing": 9000, "wide": 40_000, "bias": 10}
     layout = Layout(tuple(Tensor(n, dtype, (s,), (0,), n == "buffer") for n, s in sizes.items()))
     values = [
         torch.full((s,), i + 1.5, dtype=getattr(torch, dtype)) for i, s in enumerate(sizes.values())
     ]
     addresses = [tensor.data_ptr() * (i != 2) for i, tensor in enumerate(values)]
     sample = Places(layout).read(addresses, lambda *copy: Pass.copy(None, *copy))
-    runs = [(sample == value).sum() / RUN_LENGTH for value in (1.5, 2.5, 0, 4.5)]
-    assert runs == [RUNS * 3 / 8, 0, RUNS / 8, RUNS / 2]
+    share = RUNS * RUN_LENGTH / 4
+    counts = [(sample == value).sum() for value in (1.5, 2.5, 0, 4.5, 5.5)]
+    assert counts == [share, 0, share, share, 10]
+
+
+def test_a_long_momentum_is_not_taken_for_unlike_data(sim, monkeypatch):
+    def script(worker, script):
+        model = nn.ParameterList([torch.zeros(4000, dtype=torch.float64)])
+        worker.attach(model, optimizer := optim.SGD(model.parameters(), 0.001, momentum=0.9))
+        for step in worker.iterations(320):
+            script.pause("training")
+            model[0].grad = torch.tensor(noise(step, worker.rank))
+            optimizer.step()
+            worker.step()
+        worker.finish()
+
+    monkeypatch.setattr(persistence, "STEPS", 3)
+    monkeypatch.setattr(persistence, "SECONDS", 0)
+    sim.script, sim.pytorch = script, True
+    assert all(worker.persistence < 0.1 for worker in sim.start(4, sync__tau=1).end(60).workers)

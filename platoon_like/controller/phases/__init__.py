@@ -92,9 +92,9 @@ class Phases(Coordinator):
         self._reporter.returned(why)
 
     def _end_warmup(self, why: str | None, evidence: Evidence | None) -> None:
-        if self._may_return and evidence and evidence.step_seconds:
-            returns = self.timings.returns if self.timings else 0
-            self.timings = Timings(self._machines.size, evidence.step_seconds, returns=returns)
+        if self._may_return and evidence and evidence.step_seconds and evidence.method:
+            returns, workers = self.timings.returns if self.timings else 0, self._machines.size
+            self.timings = Timings(workers, evidence.step_seconds, 0.0, returns, evidence.method)
         self._settings.staying = self._settings.returned_at = None
         self._settings.switched_at = self._step()
         self._enter(warmed_up=True)

@@ -26,15 +26,17 @@ class Payoff:
         """Return the timings with which to go back to lockstep, or None to stay apart.
 
         `workers` are those of all machines. If one comes or goes, the timing begins again.
+        A script that steps irregularly never goes back, since its workers' counters have drifted.
         """
         timings, now = self._timings, {(w.rank, w.pid): w for w in workers if not w.absent}
-        if now.keys() != self._before.keys() or len(now) < 2:
+        may_return = len(now) > 1 and not any(worker.steps_irregularly for worker in now.values())
+        if now.keys() != self._before.keys() or not may_return:
             self._before, self._slow = now, []
             return None
         pairs = [(self._before[key], worker) for key, worker in now.items()]
         if (seconds := _step_seconds(pairs, patience=2**timings.returns)) is None:
             return None
-        self._before, seconds = now, seconds * price.examples(len(now), tau)
+        self._before, seconds = now, seconds * price.examples(timings.method, len(now), tau)
         self._slow = [*self._slow, seconds] if seconds > MARGIN * timings.lockstep_seconds else []
         if len(self._slow) < STRETCHES:
             return None

@@ -34,7 +34,8 @@ class Returning(Asynchronous):
             return
         training = self._roster.training()
         if training and self._donor not in training:
-            self._donor = training[0]
+            # A restarted worker's optimizer is a checkpoint's, or is new.
+            self._donor = min(training, key=lambda member: (member.relaunches, member.since))
             self._answer(self._donor, messages.HandOver())
             return
         self.is_gathered, files = True, self._run.checkpoints
@@ -50,7 +51,7 @@ class Returning(Asynchronous):
         self._waiting.add(member)
 
     def awaits_gradients(self, member: Member) -> bool:
-        return bool(self._waiting) and member in self._roster.training()
+        return member in self._roster.training()
 
     def _let_in(self) -> None:
         if not self._donor and not self.is_gathered:

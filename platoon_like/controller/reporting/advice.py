@@ -44,15 +44,16 @@ def opening(config: Config, machines: Machines, script: FirstStep) -> Iterator[s
         if optimizer:
             factor = recipe.rate_factor(machines.own, optimizer.normalised, workers - machines.own)
             rate = f"{optimizer.name}'s learning rate raised by up to {factor:.2f} times"
+            rate += ", with Nesterov's momentum" * (optimizer.method is price.Method.NESTEROV)
         yield (
             f"auto: {start}, then easgd with {strength}={getattr(sync, strength)}, "
             f"tau={sync.tau} and {rate}"
         )
     elif untuned and not sync.warmup and workers > 1 and optimizer and optimizer.normalised:
+        examples = price.examples(optimizer.method, workers)
         yield (
             f"hint: with {optimizer.name}, the default rule learns less from an example than DDP; "
-            f"--rule auto needs about {price.of_workers(workers):.2f} times DDP's examples, "
-            "on DDP's own settings"
+            f"--rule auto needs about {examples:.2f} times DDP's examples, on DDP's own settings"
         )
 
 

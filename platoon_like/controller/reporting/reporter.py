@@ -49,6 +49,7 @@ def summarise(member: Member, block: Block) -> WorkerSummary:
         metrics=member.metrics,
         absent=member.absent,
         persistence=slot.persistence or None,
+        steps_irregularly=bool(slot.steps_irregularly),
     )
 
 
@@ -203,8 +204,8 @@ class Reporter(Part):
             self._plot(summary)
         self._log.event(events.End(summary.state, summary.reason))
         if summary.sync.staying:
-            how = "gone back to" if summary.sync.returned_at else "not left"
-            self.inform(f"the run has {how} lockstep, because {summary.sync.staying}")
+            again = " again" if summary.sync.returned_at else ""
+            self.inform(f"the run has not left lockstep{again}, because {summary.sync.staying}")
         if summary.state == "finished":
             self.inform(f"finished ({summary.reason}): {_pace(summary)}")
         else:

@@ -38,13 +38,23 @@ def select(device: str) -> None:
         pytorch.select(device)
 
 
+def drop_state(thing: Any) -> None:
+    """Free an optimizer's tensors, before others are loaded in their place."""
+    if _is_optimizer(thing):
+        thing.state.clear()
+
+
 def load_state(thing: Any, state: Any) -> None:
-    if if_pytorch() and isinstance(thing, sys.modules["torch"].optim.Optimizer):
+    if _is_optimizer(thing):
         from platoon_like.worker.adapters.torch import late_groups
 
         late_groups.load(thing, state)
     else:
         thing.load_state_dict(state)
+
+
+def _is_optimizer(thing: Any) -> bool:
+    return bool(if_pytorch()) and isinstance(thing, sys.modules["torch"].optim.Optimizer)
 
 
 def limit_threads(count: int) -> None:

@@ -30,6 +30,8 @@ class Meter:
         self._obstacle: str | None = "the script attaches no PyTorch optimizer"
         if (optimizers := replica.model.optimizers) and self._reports:
             self._obstacle = optimizers.obstacle(connection.machines.size)
+        is_priced = self._config.sync.rule == "auto"
+        self._method = optimizers.kind().method if optimizers and is_priced else None
         self._measures = self._reports and not self._obstacle
         self._step = self._steps.current
         self._tau: int | None = None
@@ -39,9 +41,7 @@ class Meter:
         self._timed = 0
         self._began: float | None = None  # when this step began, if it is timed
         self._averaging = self._passing = 0.0  # seconds of this step; the first include the second
-        self._sums = np.zeros(
-            4
-        )  # fading sums of steps, and of their seconds, averaging and passing
+        self._sums = np.zeros(4)  # fading: of steps, and of their seconds, averaging and passing
         self.pooled: Evidence | None = None  # all workers' evidence, from the latest notes
 
     @property
@@ -49,8 +49,8 @@ class Meter:
         return bool(self.pooled and warmup.decide(self.pooled, self._config.worth)[0])
 
     def expect(self, settings: Settings) -> None:
-        """Note the period after the switch. Its price in examples is known only under `auto`."""
-        self._tau = settings.tau if settings.rule == "auto" and not settings.auto_tau else None
+        """Note the period after the switch, unless the run will choose it."""
+        self._tau = None if settings.auto_tau else settings.tau
 
     def evidence(self) -> Evidence | None:
         if not self._reports:
@@ -70,11 +70,12 @@ class Meter:
             tau=self._tau,
             step_seconds=seconds / steps if is_timed else 0.0,
             apart_seconds=self._connection.block.apart_seconds,
+            method=self._method,
         )
 
     @contextlib.contextmanager
     def averaging(self) -> Iterator[None]:
-        """Time the averaging of gradients, with its waiting and measuring."""
+        """Time the averaging of gradients, with its waiting."""
         slot = self._connection.slot
         start, passes = time.monotonic(), slot.sync_seconds
         yield
@@ -85,8 +86,9 @@ class Meter:
         """Return the squared norms of this worker's largest gradients, if this step is measured."""
         if not (self._measures and gradients) or self._step % warmup.rarity(self._step):
             return []
-        self._own = self._replica.sample(gradients)
-        return gradients.squares(TENSORS)
+        with self._untimed():
+            self._own = self._replica.sample(gradients)
+            return gradients.squares(TENSORS)
 
     def after_the_mean(self, gradients: Gradients | None, notes: list[LockstepNote]) -> None:
         """Record how far the workers' gradients agreed, and how this one's differed from the mean.
@@ -102,14 +104,15 @@ class Meter:
         sample, self._own = self._own, None
         usable = all(note.gives and not note.not_finite for note in notes)
         if pooled and gradients and usable and (sums := summed_squares(notes)):
-            tensors = zip(gradients.squares(TENSORS), sums, gradients.used(TENSORS), strict=True)
+            with self._untimed():
+                means, counts = gradients.squares(TENSORS), gradients.used(TENSORS)
+                if sample is not None:
+                    self._deviations.append(sample - self._replica.sample(gradients))
             self._tensors += [
                 (mean * pooled.workers / own, used)
-                for mean, own, used in tensors
+                for mean, own, used in zip(means, sums, counts, strict=True)
                 if used and 0 < own < math.inf
             ]
-            if sample is not None:
-                self._deviations.append(sample - self._replica.sample(gradients))
 
     def end_a_step(self) -> None:
         if not self._measures:
@@ -129,3 +132,12 @@ class Meter:
     def skip_a_step(self) -> None:
         """Leave this step untimed, since its round may hold a validation or a checkpoint."""
         self._began = None
+
+    @contextlib.contextmanager
+    def _untimed(self) -> Iterator[None]:
+        """Take measuring out of the step and its averaging, since a long lockstep has little."""
+        start = time.monotonic()
+        yield
+        self._averaging -= (seconds := time.monotonic() - start)
+        if self._began is not None:
+            self._began += seconds

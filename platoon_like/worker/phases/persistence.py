@@ -17,8 +17,9 @@ from platoon_like.worker.connection import Connection
 from platoon_like.worker.exchange.replica import Replica
 from platoon_like.worker.exchange.sample import Sample
 
-# Between two measured moves lie at least this many steps, which momentum has mostly forgotten,
+# Between two measured moves lie at least this many steps,
 STEPS, SECONDS = 32, 0.05  # and this long, so that measuring takes no noticeable time
+FADED = 3  # so do this many lifetimes of the momentum, which would otherwise look persistent
 MOVES = 8  # the persistence is a mean over this many
 
 
@@ -60,7 +61,12 @@ class OwnMoves:
         self._start, self._latest, self._measured_at = None, (start, move), time.monotonic()
         # Odd and even gaps take turns, or weights that swing at every step would look persistent.
         steps, self._count = self._slot.steps, self._count + 1
-        self._due = steps + STEPS * rarity(steps - self._first_step) + self._count % 2
+        self._due = steps + self._gap(steps - self._first_step) + self._count % 2
+
+    def _gap(self, steps: int) -> int:
+        optimizers = self._replica.model.optimizers
+        momentum = optimizers.momentum() if optimizers else 0.0
+        return max(STEPS * rarity(steps), round(FADED / (1 - momentum)))
 
     def _note(self, latest: float | None) -> None:
         if latest is not None:

@@ -19,7 +19,7 @@ def load(optimizer: Optimizer, saved: State) -> None:
     if len(saved.get("param_groups", ())) > (groups := len(inner.param_groups)):
         LateGroups(inner, saved)
         saved = _first(saved, groups)
-    optimizer.load_state_dict(saved)
+    _load_in_place(optimizer, saved)
 
 
 class LateGroups:
@@ -44,7 +44,7 @@ class LateGroups:
     def _add(self, group: State) -> None:
         whole, optimizer = self._optimizer.state_dict(), self._optimizer
         self._add_group(group)
-        optimizer.load_state_dict(_first(whole, len(optimizer.param_groups)))
+        _load_in_place(optimizer, _first(whole, len(optimizer.param_groups)))
         if len(optimizer.param_groups) == len(self._saved["param_groups"]):
             self.close()
 
@@ -62,6 +62,16 @@ class LateGroups:
                 f"groups, and the script's has {now}. A script that adds one as it trains must "
                 "add it again when it comes back later than that: test `epoch >= n`, not `== n`"
             )
+
+
+def _load_in_place(optimizer: Optimizer, saved: State) -> None:
+    """Load into the groups' present dicts, through which the script may be setting its rates."""
+    groups = list(optimizer.param_groups)
+    optimizer.load_state_dict(saved)
+    for group, loaded in zip(groups, list(map(dict, optimizer.param_groups)), strict=True):
+        group.clear()
+        group.update(loaded)
+    optimizer.param_groups[:] = groups
 
 
 def _first(saved: State, count: int) -> State:

@@ -27,6 +27,15 @@ def betas(group: Group) -> tuple[Any, Any]:
     return first * first, second
 
 
+def bias_factor(group: Group, step: int) -> float:
+    """The factor on the rate that turns Adam's correction for bias, under `betas`, into Nesterov's.
+
+    Adam divides by 1 − β₁²ᵗ, where the gradients in Nesterov's direction weigh 1 − β₁ᵗ⁺¹ in all.
+    """
+    first = float(group["betas"][0])
+    return (1 - first ** (2 * step)) / (1 - first ** (step + 1))
+
+
 @torch.no_grad()
 def correct_momentum(optimizer: Optimizer, group: Group) -> None:
     """Make the momentum plain Adam's, after a step with `betas`. The group has its own again."""

@@ -33,6 +33,7 @@ class HookedOptimizer:
         self.name = type(optimizer).__name__
         self.measured: scaling.Scaling | None = None
         self.shared_rates: list[float] | None = None
+        self.steps = 0  # that the hooks have seen
         self.own_steps = 0
         self._earlier_steps: int | None = None  # the optimizer's steps before `own_steps`
         self._eta_scale = 1.0
@@ -40,7 +41,7 @@ class HookedOptimizer:
         self._average: Callable[[bool], bool] | None = None
         self._undo = contextlib.ExitStack()  # undoes the changes for the step under way
         self._with_nesterov: list[Group] = []  # the groups that have it in the step under way
-        self._hooked = self._called = False
+        self._hooked = False
         self._at_start: list[int] | None = None
 
     @property
@@ -85,7 +86,7 @@ class HookedOptimizer:
         self._at_start = self._checksums() if self._hooked else None
 
     def after_first_step(self) -> None:
-        if self._at_start and not self._called and self._checksums() != self._at_start:
+        if self._at_start and not self.steps and self._checksums() != self._at_start:
             first = self.user_optimizer.param_groups[0]["params"][0]
             if first.grad is not None:
                 raise self._out_of_reach("has stepped without running its Python hooks")
@@ -103,13 +104,16 @@ class HookedOptimizer:
 
     def _hook(self) -> None:
         if not self._hooked:
-            self._hooked = True
-            self.user_optimizer.register_step_pre_hook(untraced(self._before))
-            self.user_optimizer.register_step_post_hook(untraced(self._after))
+            self._hooked, optimizer = True, self.user_optimizer
+            optimizer.register_step_pre_hook(untraced(self._before))
+            after: Any = optimizer.register_step_post_hook(untraced(self._after))
+            # The script's own hooks may read the settings, or clear the gradients.
+            after.hooks_dict_ref().move_to_end(after.id, last=False)
+            optimizer.register_state_dict_pre_hook(lambda _: self._restore())  # a step may raise
 
     def _before(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         self._restore()  # the step before may have raised
-        self._called = True
+        self.steps += 1
         on_gpu = any(t.is_cuda for t in self.user_optimizer.param_groups[0]["params"][:1])
         if on_gpu and torch.cuda.is_current_stream_capturing():
             raise self._out_of_reach("is being captured in a CUDA graph")
@@ -151,8 +155,7 @@ class HookedOptimizer:
         def deferred() -> Any:
             self._restore()
             loss = closure()
-            self._scale_rates()
-            self._use_nesterov()
+            self._adjust_groups()
             return loss
 
         return deferred
@@ -168,12 +171,17 @@ class HookedOptimizer:
                 self._replace(group, "lr", rate)
         if self._rate_factor:
             self._count_own_step()
-        self._scale_rates()
-        self._use_nesterov()
+        self._adjust_groups()
 
-    def _scale_rates(self) -> None:
+    def _adjust_groups(self) -> None:
+        """Apply η and, while training apart, the rate factor and Nesterov's momentum."""
+        self._with_nesterov = []
         for group in self.user_optimizer.param_groups:
             rate_factor = self._rate_factor(self._own_share(group)) if self._rate_factor else 1.0
+            if self._rate_factor and nesterov.applies(self.user_optimizer, group):
+                self._with_nesterov.append(group)
+                rate_factor *= nesterov.bias_factor(group, self._all_steps)
+                self._replace(group, "betas", nesterov.betas(group))
             capped = rate_factor != 1 and self.measured and self.measured.caps_rate
             scale = self._eta_scale * (1.0 if capped else rate_factor)
             if scale != 1 and group.get("lr") is not None:
@@ -182,13 +190,6 @@ class HookedOptimizer:
                 self._lengthen_step(group, rate_factor)
             if rate_factor != 1 and self._decays_apart(group):  # the decay must stay as it was
                 self._replace(group, "weight_decay", group["weight_decay"] / rate_factor)
-
-    def _use_nesterov(self) -> None:
-        """Give Adam Nesterov's momentum for as long as it has a rate factor."""
-        groups = self.user_optimizer.param_groups if self._rate_factor else []
-        self._with_nesterov = [g for g in groups if nesterov.applies(self.user_optimizer, g)]
-        for group in self._with_nesterov:
-            self._replace(group, "betas", nesterov.betas(group))
 
     def _lengthen_step(self, group: Group, rate_factor: float) -> None:
         """Stretch the coming step by the rate factor, for an optimizer that caps its rate.
@@ -219,9 +220,12 @@ class HookedOptimizer:
             self._earlier_steps = max(max(counts, default=0) - self.own_steps, 0)
         self.own_steps += 1
 
+    @property
+    def _all_steps(self) -> int:
+        return self.own_steps + (self._earlier_steps or 0)
+
     def _own_share(self, group: Group) -> float:
-        steps = self.own_steps + (self._earlier_steps or 0)
-        return scaling.own_share(group, self.own_steps, steps) if self.normalised else 0.0
+        return scaling.own_share(group, self.own_steps, self._all_steps) if self.normalised else 0.0
 
     def _decays_apart(self, group: Group) -> bool:
         """Whether weight decay is decoupled, and so is no part of the gradient."""

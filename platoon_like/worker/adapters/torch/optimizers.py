@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
+from platoon_like.config.price import Method
 from platoon_like.errors import Error
 from platoon_like.ipc.messages import OptimizerKind
-from platoon_like.worker.adapters.torch import scaling
+from platoon_like.worker.adapters.torch import nesterov, scaling
 from platoon_like.worker.adapters.torch.optimizer import Group, HookedOptimizer
 from platoon_like.worker.adapters.torch.own_weights import undoes_exchanges
 
 MOST_UNNORMALISED = 2  # workers: SGD at DDP's best rate has held with two, and diverged with eight
+MOST_SKIPPED = 1 / 3  # of steps: more than a GradScaler skips, and less than any accumulation
 
 
 class Optimizers:
@@ -35,6 +37,7 @@ class Optimizers:
         self.averaged: set[int] = set()  # the indices whose gradients are an unused mean
         self._watches: list[torch.utils.hooks.RemovableHandle] = []
         self._began_without_eta = self._has_eta = False
+        self._first_sizes = list(map(len, self.groups()))
 
     def __len__(self) -> int:
         return len(self._attached)
@@ -56,7 +59,27 @@ class Optimizers:
 
     def kind(self) -> OptimizerKind:
         name = " and ".join(dict.fromkeys(hooked.name for hooked in self._attached))
-        return OptimizerKind(name, any(hooked.normalised for hooked in self._attached))
+        optimizers = (hooked.user_optimizer for hooked in self._attached)
+        has_nesterov = all(
+            nesterov.applies(o, group) for o in optimizers for group in o.param_groups
+        )
+        method = Method.NESTEROV if has_nesterov else Method.PLAIN
+        return OptimizerKind(name, any(hooked.normalised for hooked in self._attached), method)
+
+    def are_regular(self, steps: int) -> bool:
+        """Whether the optimizers have taken the worker's `steps` together, and kept their groups.
+
+        Otherwise the script may act on a count of its own, which differs between workers apart.
+        """
+        counts = {hooked.steps for hooked in self._attached}
+        together = len(counts) == 1 and min(counts) >= (1 - MOST_SKIPPED) * steps
+        return together and list(map(len, self.groups())) == self._first_sizes
+
+    def momentum(self) -> float:
+        """The largest share of its last direction that any group's step keeps."""
+        groups = itertools.chain(*self.groups())
+        found = (group.get("momentum") or (group.get("betas") or [0])[0] for group in groups)
+        return max((float(each) for each in found if each and 0 < each < 1), default=0.0)
 
     def obstacle(self, workers: int) -> str | None:
         """Why no rate factor is known to make up for a worker's own gradients, if none is."""
