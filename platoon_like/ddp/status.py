@@ -91,7 +91,7 @@ class Status:
         if self.switched_at is not None:
             return self.elastic_lines
         if self._why_ddp and self.late_steps:
-            sent = f"{self._why_ddp}, so gradients went in all their bits"
+            sent = f"{self._why_ddp}, so the run did not keep to fewer bits"
         elif self._why_ddp:
             apart = f", apart from {self.other_steps:,} steps" if self.other_steps else ""
             sent = f"{self._why_ddp}, so the run stayed with DDP{apart}"
@@ -103,7 +103,7 @@ class Status:
 
     def _lateness(self) -> Iterator[str]:
         if self.why_on_time:
-            when = "is no longer late" if self.late_steps else "came on time"
+            when = "did not stay late" if self.late_steps else "came on time"
             yield f"the mean {when}, because {self.why_on_time}"
         if self.late_steps:
             cost = (EXAMPLES - 1) * self.late_steps / self.steps

@@ -148,7 +148,7 @@ class Late(Equal):
     def _rest(self, steps: int) -> Steps[None]:
         status, end = self._status, self._status.steps + steps
         if self._worth and not choice.could_pay(sum(self._choice.waits), self._worth):
-            status.why_on_time = None
+            status.why_on_time = "the ranks wait too little now" if status.late_steps else None
             yield from wait(steps)
         while status.steps < end:
             if status.steps < self._next_review:
@@ -199,6 +199,7 @@ class Late(Equal):
     def _try(self) -> Steps[str | None]:
         """It comes to why lateness has lost its trial, if it has."""
         late_choice, trial = LateChoice(self._worth), None
+        self._status.why_on_time = "its trial is not over"
         while not trial:
             for late in TURNS:
                 yield from self._send(late, TURN_STEPS)
