@@ -1,13 +1,11 @@
 """What training apart costs in examples, over what DDP needs for the same loss.
 
-docs/comparison.md has the measurements.
+The figures are those of a long run, where it costs most. docs/comparison.md has the measurements.
 """
 
 import enum
 import math
 
-# Each step added to τ raises the examples that a run needs by this share, for each other worker.
-EXAMPLES_COST = 0.011
 LONGEST = 1000  # of periods
 
 
@@ -19,21 +17,24 @@ class Method(enum.Enum):
     RANKS = "ranks"  # a DDP script
 
 
-# The examples on a long run at τ = 1, with 1, 2, 4 and 8 workers. A gain is not counted on.
-MEASURED = {
+# Each row has the figures for 1, 2, 4 and 8 workers. Where `auto` needs fewer examples, it has 1.
+AT_EVERY_STEP = {
     Method.NESTEROV: (1.0, 1.0, 1.0, 1.02),
     Method.PLAIN: (1.0, 1.01, 1.06, 1.15),
     Method.RANKS: (1.0, 1.04, 1.07, 1.11),  # the two in the middle are interpolated
 }
-FURTHER_DOUBLING = 0.09  # what each one beyond eight is taken to add: the most that any has added
+OF_EACH_ADDED_STEP = 0.035, 0.035, 0.2, 0.22  # the first is taken from the second
+FURTHER_DOUBLING = 0.09  # what each doubling beyond eight workers is taken to add to a figure
 
 
 def examples(method: Method, workers: int, tau: int = 1) -> float:
     """The examples that `auto` needs with these workers and this period, over DDP's."""
-    measured, doublings = MEASURED[method], math.log2(workers)
-    below = min(int(doublings), len(measured) - 1)
-    rise = measured[below + 1] - measured[below] if below + 1 < len(measured) else FURTHER_DOUBLING
-    return (measured[below] + (doublings - below) * rise) * _of_the_period(workers, tau)
+    return _interpolated(AT_EVERY_STEP[method], workers) * (1 + period_cost(workers) * (tau - 1))
+
+
+def period_cost(workers: int) -> float:
+    """The share by which each step added to τ raises the examples that a run needs."""
+    return _interpolated(OF_EACH_ADDED_STEP, workers)
 
 
 def best_period(cost: float, workers: int) -> int:
@@ -41,16 +42,13 @@ def best_period(cost: float, workers: int) -> int:
 
     A longer period spends less time on exchanges, but needs more examples for the same loss.
     """
-    k = _of_a_longer_period(workers)
+    k = period_cost(workers)
     near = min(int(math.sqrt(cost * max(1 - k, 0) / k)), LONGEST - 1)
-    return min(
-        max(near, 1), near + 1, key=lambda tau: (1 + cost / tau) * _of_the_period(workers, tau)
-    )
+    return min(max(near, 1), near + 1, key=lambda tau: (1 + cost / tau) * (1 + k * (tau - 1)))
 
 
-def _of_the_period(workers: int, tau: int) -> float:
-    return 1 + _of_a_longer_period(workers) * (tau - 1)
-
-
-def _of_a_longer_period(workers: int) -> float:
-    return EXAMPLES_COST * max(workers - 1, 1)
+def _interpolated(row: tuple[float, ...], workers: int) -> float:
+    doublings = math.log2(workers)
+    below = min(int(doublings), len(row) - 1)
+    rise = row[below + 1] - row[below] if below + 1 < len(row) else FURTHER_DOUBLING
+    return row[below] + (doublings - below) * rise

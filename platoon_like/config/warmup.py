@@ -119,14 +119,14 @@ def _pays(evidence: Evidence, cost: float, worth: float) -> tuple[bool, str]:
     examples = price.examples(evidence.method, workers, tau)
     time = computing * (1 + exchange / tau) * examples
     return time < 1, (
-        f"{lost}; training apart should need {examples:.2f} times the examples, and {time:.2f} "
-        "times the time"
+        f"{lost}; training apart should need {examples:.2f} times the examples, and at best "
+        f"{time:.2f} times the time"
     )
 
 
 def timed(lockstep_seconds: float, apart_seconds: float) -> str:
     """Compare a step in lockstep with the time in which workers that are apart learn as much."""
     return (
-        f"a step takes {1000 * lockstep_seconds:,.1f} ms in lockstep, and took "
+        f"a step has taken {1000 * lockstep_seconds:,.1f} ms in lockstep, and "
         f"{1000 * apart_seconds:,.1f} ms apart, counting the added examples"
     )

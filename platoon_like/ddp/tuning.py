@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from platoon_like.config.price import EXAMPLES_COST, LONGEST
+from platoon_like.config.price import LONGEST, period_cost
 
 WAITING = 0.05  # of a step, from which fewer bits or a longer period are worth their examples
 QUICKER = 0.7  # of the time of 8 bits, that 1 bit must stay under; else the link's delay decides
@@ -45,6 +45,6 @@ def best_period(steps_for_a_mean: float, ranks: int) -> int:
 
     A mean comes up to a period late, so a step of the period costs twice what it costs a `Worker`.
     """
-    k = 2 * EXAMPLES_COST * (ranks - 1)
+    k = 2 * period_cost(ranks)
     periods = range(1, min(math.ceil(steps_for_a_mean), LONGEST - 1) + 2)
     return min(periods, key=lambda tau: max(steps_for_a_mean / tau, 1) * (1 + k * (tau - 1)))

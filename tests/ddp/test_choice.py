@@ -120,4 +120,4 @@ def test_exchanges_take_fewer_bits_before_a_longer_period(given, steps, bits, ta
 
 
 def test_a_period_is_short_where_it_costs_more_examples_than_it_saves_time():
-    assert (best_period(3, ranks=2), best_period(3, ranks=64), best_period(1e9, 2)) == (3, 1, 1000)
+    assert (best_period(3, ranks=2), best_period(3, ranks=128), best_period(1e9, 2)) == (3, 1, 1000)

@@ -124,15 +124,15 @@ def worker_at(pid, steps, syncs, train, sync, wait=0.0):
     return WorkerSummary(0, pid, "cpu", steps, syncs, 0, train, sync, wait, 0, None, 0, {})
 
 
-@pytest.mark.parametrize("workers", [1, 2, 8, 200])
+@pytest.mark.parametrize(("workers", "k"), [(1, 0.035), (2, 0.035), (8, 0.22), (256, 0.67)])
 @pytest.mark.parametrize("cost", [0.001, 0.05, 0.17, 0.9, 30, 1e6])
-def test_tau_takes_the_least_time_to_a_loss(cost, workers):
+def test_tau_takes_the_least_time_to_a_loss(cost, workers, k):
     def after(steps, syncs):
         return [worker_at(pid, steps, syncs, steps, syncs * cost) for pid in range(workers)]
 
     chooser, taus = AutoTau(in_rounds=False), np.arange(1, 1001)
     assert chooser.update(after(0, 0)) is None and chooser.update(after(1, 1)) is None
-    seconds = (1 + cost / taus) * (1 + 0.011 * max(workers - 1, 1) * (taus - 1))
+    seconds = (1 + cost / taus) * (1 + k * (taus - 1))
     assert chooser.update(after(30, 10)) == taus[seconds.argmin()]
 
 
@@ -158,8 +158,8 @@ def test_workers_and_status_follow_the_measured_tau(sim):
     assert sim.until(lambda: sim.block.examples >= 100)
     syncs = sim.block.all_syncs
     assert sim.until(lambda: sim.block.examples >= 160)
-    assert sim.block.all_syncs - syncs == 10  # a step takes 11 ms, with the simulation's own 1
-    assert "tau=6 (auto)" in display.status(sim.send(messages.Status()).value())
+    assert sim.block.all_syncs - syncs == 20  # a step takes 11 ms, with the simulation's own 1
+    assert "tau=3 (auto)" in display.status(sim.send(messages.Status()).value())
 
 
 def evidence(**changes):

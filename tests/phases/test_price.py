@@ -11,20 +11,20 @@ from platoon_like.config.warmup import Evidence
 def test_the_price_follows_the_measurements_and_goes_on_rising(method):
     prices = [price.examples(method, workers) for workers in range(1, 65)]
     assert prices == sorted(prices) and prices[63] == pytest.approx(prices[7] + 3 * 0.09)
-    assert tuple(prices[workers - 1] for workers in (1, 2, 4, 8)) == price.MEASURED[method]
-    assert price.examples(method, 8, tau=3) == pytest.approx(prices[7] * (1 + 2 * 7 * 0.011))
+    assert tuple(prices[workers - 1] for workers in (1, 2, 4, 8)) == price.AT_EVERY_STEP[method]
+    assert price.examples(method, 8, tau=3) == pytest.approx(prices[7] * (1 + 2 * 0.22))
 
 
 @pytest.mark.parametrize(
     ("changes", "leaves", "words"),
     [
-        ({"workers": 2}, True, "1.01 times the examples, and 0.89 times the time"),
+        ({"workers": 2}, True, "1.01 times the examples, and at best 0.89 times the time"),
         ({"workers": 64}, False, "take 12% of a step; training apart should need 1."),
         ({"workers": 64, "cost": 0.5}, True, "should need"),
         ({"workers": 2, "exchange": 0.12, "tau": 1}, False, "1.01 times the time"),
-        ({"workers": 2, "exchange": 0.12}, True, "1.04 times the examples"),  # at τ = 4
-        ({"workers": 2, "tau": 21}, False, "1.23 times the examples"),
-        ({"workers": 2, "apart_seconds": 0.098}, False, "100.0 ms in lockstep, and took 98.0 ms"),
+        ({"workers": 2, "exchange": 0.12}, True, "1.05 times the examples"),  # at τ = 2
+        ({"workers": 2, "tau": 21}, False, "1.72 times the examples"),
+        ({"workers": 2, "apart_seconds": 0.098}, False, "100.0 ms in lockstep, and 98.0 ms"),
         ({"workers": 2, "apart_seconds": 0.09}, True, "should need"),
         ({"workers": 8}, False, "1.15 times the examples"),
         ({"workers": 8, "method": Method.NESTEROV}, True, "should need"),

@@ -98,7 +98,7 @@ def test_a_run_that_is_slower_apart_goes_back_with_equal_workers_and_stays(sim, 
     assert squares == pytest.approx(1 / 3, rel=0.05)  # the mean gradient's, as if never apart
     assert summary.sync.switched_at is None and 50 < summary.sync.returned_at < 80
     status = display.status(json.loads(sim.run.summary.read_text()))
-    assert f"back in lockstep since step {summary.sync.returned_at} (a step takes" in status
+    assert f"back in lockstep since step {summary.sync.returned_at} (a step has taken" in status
     history = History.read(sim.run, "run")
     assert "the workers became equal again" in history.incidents[-1][1]
     assert "ms apart, counting the added examples" in findings(history)[0]
