@@ -41,7 +41,9 @@ def select(device: str) -> None:
 def drop_state(thing: Any) -> None:
     """Free an optimizer's tensors, before others are loaded in their place."""
     if _is_optimizer(thing):
-        thing.state.clear()
+        from platoon_like.worker.adapters.torch.optimizer import innermost
+
+        innermost(thing).state.clear()
 
 
 def load_state(thing: Any, state: Any) -> None:
